@@ -1,0 +1,40 @@
+// Where the ranks of a group show each other what they are about to do.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/call.h"
+#include "core/peers.h"
+#include "core/status.h"
+
+namespace jaxcoll {
+
+struct Proposal {
+  Header header;
+  // Read only to word an error, so a board may leave peers' labels null when all headers agree.
+  std::shared_ptr<const Label> label;
+  std::vector<int64_t> words;  // A counted call's counts, or the bytes of a Share.
+  Status refusal;              // Why this rank cannot go on. Every rank then raises it.
+};
+
+// The proposals of all ranks for one call. Each rank judges them by the same pure function, so
+// all reach the same verdict with no further message.
+struct Round {
+  std::string_view group;  // Its name in messages, quoted: "'world'". Outlives the round.
+  int64_t number = 0;      // Of the call in its group, from 1.
+  std::vector<Proposal> proposals;
+};
+
+// One rank's end. The threading rules are those of Peers.
+class Board : public Peers {
+ public:
+  // Blocks until every rank has posted. Fails on a timeout, a lost peer or an abort.
+  virtual Result<std::shared_ptr<const Round>> Post(Proposal mine) = 0;
+
+  Result<std::vector<std::string>> Share(std::string_view bytes, Status mine = {}) final;
+};
+
+}  // namespace jaxcoll

@@ -1,0 +1,137 @@
+#include "control/verdict.h"
+
+#include <algorithm>
+#include <map>
+
+#include "control/count_checks.h"
+#include "core/text.h"
+
+namespace jaxcoll {
+namespace {
+
+constexpr size_t kListedTexts = 5;
+constexpr char kUsable[] = "No data was sent. The group is still usable.";
+
+// The ranks that share each key: the commonest first, and of equals the one with the lowest rank.
+template <typename Key>
+std::vector<std::vector<int>> Factions(std::span<const Key> keys) {
+  std::map<Key, size_t> index;
+  std::vector<std::vector<int>> factions;
+  for (int rank = 0; rank < std::ssize(keys); ++rank) {
+    const auto [entry, added] = index.try_emplace(keys[rank], factions.size());
+    if (added) factions.emplace_back();
+    factions[entry->second].push_back(rank);
+  }
+  std::ranges::stable_sort(factions, std::greater(),
+                           [](const auto& ranks) { return ranks.size(); });
+  return factions;
+}
+
+const Label& LabelOf(const Proposal& proposal) {
+  static const Label unknown = {"an unknown call", "unknown line"};
+  return proposal.label ? *proposal.label : unknown;
+}
+
+Status Mismatch(const Round& round) {
+  std::vector<std::pair<uint64_t, uint64_t>> headers;
+  for (const Proposal& proposal : round.proposals) {
+    headers.emplace_back(proposal.header.layout, proposal.header.meaning);
+  }
+  const auto factions = Factions<std::pair<uint64_t, uint64_t>>(headers);
+  const Label& usual = LabelOf(round.proposals[factions[0][0]]);
+
+  std::vector<int> odd;
+  std::vector<std::string> texts(headers.size());
+  bool derivatives = false, look_alike = false;
+  for (const std::vector<int>& faction : factions) {
+    const Proposal& proposal = round.proposals[faction[0]];
+    const Label& label = LabelOf(proposal);
+    std::string text = label.description;
+    if (label.source != usual.source) text += Cat(" (", label.source, ")");
+    if (&faction != &factions[0]) {
+      odd.insert(odd.end(), faction.begin(), faction.end());
+      if (label.description == usual.description) {
+        look_alike = true;
+        text +=
+            Cat(" (signature ", std::hex, proposal.header.layout ^ proposal.header.meaning, ")");
+      }
+    }
+    derivatives |= text.find("[tangent") != text.npos || text.find("[transpose") != text.npos;
+    for (int rank : faction) texts[rank] = text;
+  }
+  std::ranges::sort(odd);
+
+  std::string advice;
+  if (look_alike) {
+    advice += "Calls that read alike differ in their pytrees or in the `checks` setting.\n";
+  }
+  if (derivatives) {
+    advice +=
+        "The ranks disagree on what is differentiated. A call joins a rank's backward pass only "
+        "if an operand depends on what is differentiated: pass the real value on every rank, not "
+        "a placeholder.\n";
+  }
+  return Status(
+      Code::kMismatch,
+      Cat(NameCall(round.group, round.number, usual), ": ", NameRanks(odd),
+          odd.size() == 1 ? " differs.\n" : " differ.\n", ListByRank(texts), advice, kUsable),
+      odd);
+}
+
+}  // namespace
+
+std::string NameCall(std::string_view group, int64_t number, const Label& label) {
+  return Cat("call ", number, " on ", group, " (", label.source, ")");
+}
+
+std::string ListByRank(std::span<const std::string> texts) {
+  const auto factions = Factions(texts);
+  std::vector<std::string> names;
+  size_t width = 0;
+  for (size_t i = 0; i < std::min(factions.size(), kListedTexts); ++i) {
+    names.push_back(NameRanks(factions[i]) + ":");
+    width = std::max(width, names.back().size());
+  }
+  std::string list;
+  for (size_t i = 0; i < names.size(); ++i) {
+    names[i].resize(width, ' ');
+    list += Cat("  ", names[i], " ", texts[factions[i][0]], "\n");
+  }
+  if (factions.size() > names.size()) {
+    list += Cat("  and ", factions.size() - names.size(), " more kinds\n");
+  }
+  return list;
+}
+
+Status JudgeHeaders(const Round& round) {
+  bool agree = true;
+  for (int rank = 0; rank < std::ssize(round.proposals); ++rank) {
+    const Proposal& proposal = round.proposals[rank];
+    if (const Status& refusal = proposal.refusal; !refusal.ok()) {
+      return Status(refusal.code(),
+                    Cat("rank ", rank, " of ", round.group, ": ", refusal.message()),
+                    refusal.ranks().empty() ? std::vector{rank} : refusal.ranks());
+    }
+    agree &= proposal.header == round.proposals[0].header;
+  }
+  return agree ? Status() : Mismatch(round);
+}
+
+Result<std::vector<Counts>> JudgeCounts(const Round& round, const Call& call) {
+  std::vector<Counts> counts;
+  counts.reserve(round.proposals.size());
+  Status fault;
+  for (int rank = 0; fault.ok() && rank < std::ssize(round.proposals); ++rank) {
+    if (!counts.emplace_back(round.proposals[rank].words).WellFormed(call)) {
+      fault = Status(Code::kMismatch, Cat("rank ", rank, " gave no usable counts."), {rank});
+    }
+  }
+  if (fault.ok()) fault = CheckCounts(call, counts);
+  if (fault.ok()) return counts;
+  return Status(fault.code(),
+                Cat(NameCall(round.group, round.number, *call.label), ": ", call.label->description,
+                    ": ", fault.message(), "\n", kUsable),
+                fault.ranks());
+}
+
+}  // namespace jaxcoll

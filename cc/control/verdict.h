@@ -1,0 +1,26 @@
+// Whether a call may go on. Pure functions, for any thread.
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "control/board.h"
+#include "core/counts.h"
+
+namespace jaxcoll {
+
+// Refusals first, then headers.
+Status JudgeHeaders(const Round& round);
+
+// The counts of a round whose headers agree, if they are fit to plan with.
+Result<std::vector<Counts>> JudgeCounts(const Round& round, const Call& call);
+
+// "call 41 on 'world' (train.py:88)"
+std::string NameCall(std::string_view group, int64_t number, const Label& label);
+
+// One indented line for each distinct text, with the ranks that have it, the commonest first.
+// Short for any number of ranks.
+std::string ListByRank(std::span<const std::string> texts);
+
+}  // namespace jaxcoll

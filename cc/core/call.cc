@@ -1,0 +1,160 @@
+#include "core/call.h"
+
+#include <algorithm>
+
+#include "core/text.h"
+
+namespace jaxcoll {
+namespace {
+
+constexpr int kMaxRanks = 1 << 20;
+constexpr int64_t kMaxRows = 0xffffffff;  // Offsets are tallied as uint32.
+
+class Hash {
+ public:
+  template <typename... Values>
+  void Add(Values... values) {
+    (Mix(static_cast<uint64_t>(values)), ...);
+  }
+  uint64_t value() const { return state_; }
+
+ private:
+  void Mix(uint64_t word) {
+    state_ = (state_ ^ word) * 0x9e3779b97f4a7c15;
+    state_ ^= state_ >> 29;
+  }
+
+  uint64_t state_ = 1;
+};
+
+bool IsProduct(int64_t product, int64_t a, int64_t b) {
+  int64_t exact;
+  return a >= 0 && b >= 0 && !__builtin_mul_overflow(a, b, &exact) && exact == product;
+}
+
+// Whether `bytes` is a whole number of rounds of `size` runs.
+bool Cuts(int64_t bytes, int64_t run_bytes, int size) {
+  return run_bytes == 0 || (run_bytes > 0 && bytes % size == 0 && bytes / size % run_bytes == 0);
+}
+
+const char* DenseFault(const Call& call) {
+  const auto is_rank = [&](int rank) { return rank >= 0 && rank < call.size; };
+  const bool reduces = call.reduction != Reduction::kNone;
+  if (!is_rank(call.root)) return "its root is out of range";
+  if (call.route == Route::kPairs) {
+    if (std::ssize(call.sources) != call.size) return "it does not list one source for each rank";
+    for (int source : call.sources) {
+      if (source != -1 && !is_rank(source)) return "a source is out of range";
+    }
+  }
+  const bool many_sources = call.route == Route::kAll || call.route == Route::kToRoot;
+  if (reduces && !many_sources) return "it reduces a single source";
+  for (const Leaf& leaf : call.leaves) {
+    if (!Cuts(leaf.input_bytes, leaf.split_bytes, call.size) ||
+        !Cuts(leaf.output_bytes, leaf.concat_bytes, call.size)) {
+      return "its ranks do not divide a buffer";
+    }
+    if (!IsProduct(leaf.output_bytes, call.PieceBytes(leaf), leaf.concat_bytes ? call.size : 1)) {
+      return "a result's size does not fit its operand's";
+    }
+    if (leaf.input_bytes == 0) continue;
+    if ((leaf.concat_bytes != 0) != (many_sources && !reduces)) {
+      return "its sources do not cover a result exactly once";
+    }
+    if (leaf.split_bytes && leaf.concat_bytes && leaf.split_bytes % leaf.concat_bytes &&
+        leaf.concat_bytes % leaf.split_bytes) {
+      return "its split and its concat are not along axes of one shape";
+    }
+    if (reduces != (leaf.element != Element::kBytes)) return "a dtype does not fit its reduction";
+    const int64_t element_bytes = ElementBytes(leaf.element);
+    if (leaf.input_bytes % element_bytes || leaf.split_bytes % element_bytes) {
+      return "it splits an element";
+    }
+  }
+  return nullptr;
+}
+
+const char* CountedFault(const Call& call) {
+  if (call.input_rows < 0 || call.input_rows > kMaxRows || call.output_rows < 0 ||
+      call.output_rows > kMaxRows) {
+    return "its number of rows is out of range";
+  }
+  if (call.reduction != Reduction::kNone) return "it reduces counted rows";
+  if (call.pattern == Pattern::kRows) {
+    if (call.slices != 1 || !call.has_index[kSendCounts]) return "it lacks one count for each peer";
+  } else if (call.slices < 0 || call.slices > kMaxRows || call.drops ||
+             std::ranges::count(call.has_index, false)) {
+    return "it lacks the sizes or offsets of its slices";
+  }
+  for (const Leaf& leaf : call.leaves) {
+    if (!IsProduct(leaf.input_bytes, call.input_rows, leaf.row_bytes) ||
+        !IsProduct(leaf.output_bytes, call.output_rows, leaf.row_bytes)) {
+      return "a buffer does not hold its rows";
+    }
+  }
+  return nullptr;
+}
+
+const char* MessagesFault(const Call& call) {
+  int64_t next_leaf = 0;
+  for (const std::vector<Message>* messages : {&call.sends, &call.recvs}) {
+    int previous_peer = -1;
+    for (const Message& message : *messages) {
+      if (message.peer <= previous_peer || message.peer >= call.size) {
+        return "its peers are out of range or out of order";
+      }
+      if (message.first_leaf != next_leaf || message.leaves < 0) return "its messages overlap";
+      previous_peer = message.peer;
+      next_leaf += message.leaves;
+    }
+  }
+  return next_leaf == std::ssize(call.leaves) ? nullptr : "its messages do not cover its buffers";
+}
+
+const char* Fault(const Call& call) {
+  if (call.size < 1 || call.size > kMaxRanks) return "its group size is out of range";
+  for (const Leaf& leaf : call.leaves) {
+    if (leaf.input_bytes < 0 || leaf.output_bytes < 0) return "a size is negative";
+  }
+  if (call.counted()) return CountedFault(call);
+  return call.pattern == Pattern::kDense ? DenseFault(call) : MessagesFault(call);
+}
+
+}  // namespace
+
+int64_t ElementBytes(Element element) {
+  constexpr int64_t kBytes[] = {1, 1, 1, 4, 4, 8, 8, 2, 2, 4, 8};
+  return kBytes[static_cast<int>(element)];
+}
+
+bool Call::Connects(int source, int destination) const {
+  switch (route) {
+    case Route::kFromRoot:
+      return source == root;
+    case Route::kToRoot:
+      return destination == root;
+    case Route::kPairs:
+      return sources[destination] == source;
+    default:
+      return true;
+  }
+}
+
+Status Call::Seal() {
+  if (const char* fault = Fault(*this)) {
+    return Status(Code::kUsage, Cat("the custom call for '", label->description, "' is malformed: ",
+                                    fault, ". Make it with one of jaxcoll's functions."));
+  }
+  Hash hash;
+  hash.Add(pattern, size, route, root, reduction, slices, drops, leaves.size());
+  for (int source : sources) hash.Add(source);
+  for (const Leaf& leaf : leaves) {
+    // The ranks of a counted call may hold different numbers of rows.
+    if (!counted()) hash.Add(leaf.input_bytes, leaf.output_bytes);
+    hash.Add(leaf.split_bytes, leaf.concat_bytes, leaf.element, leaf.row_bytes);
+  }
+  header.layout = hash.value();
+  return {};
+}
+
+}  // namespace jaxcoll

@@ -1,0 +1,119 @@
+// What is fixed about a call site when its program is compiled. A Call is immutable once sealed,
+// and then any thread may read it.
+//
+// The enums' values are custom-call attributes (see jaxcoll/_wire.py), and so they are stored in
+// compilation caches: append to them, and never renumber.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/status.h"
+
+namespace jaxcoll {
+
+enum class Pattern {
+  kDense,     // Equal pieces, whose sizes are static.
+  kRows,      // One run of rows for each pair, counted at run time.
+  kSlices,    // Several runs for each pair, placed by the sender in an output that is kept.
+  kMessages,  // Whole leaves between the ranks that are named. The others take no part.
+};
+
+// Which pairs of a kDense call carry a piece. A rank that receives none gets zeros.
+enum class Route { kAll, kFromRoot, kToRoot, kPairs };
+
+enum class Reduction { kNone, kSum, kProd, kMin, kMax };
+
+// The types that transports reduce. Lowering maps every other dtype onto these.
+enum class Element { kBytes, kS8, kU8, kS32, kU32, kS64, kU64, kF16, kBF16, kF32, kF64 };
+
+int64_t ElementBytes(Element element);
+
+struct Leaf {
+  int64_t input_bytes = 0;
+  int64_t output_bytes = 0;
+
+  // kDense. If not 0, the input is cut into one piece for each rank: it is a repeating series of
+  // runs of this length, one for each rank in turn. If 0, every receiver gets the whole input.
+  int64_t split_bytes = 0;
+  // kDense. The same for how the output is put together from the sources' pieces.
+  int64_t concat_bytes = 0;
+  Element element = Element::kBytes;
+
+  // kRows and kSlices.
+  int64_t row_bytes = 0;
+
+  // Output that no piece covers gets this value, repeated to 16 bytes. A run to fill always
+  // starts on an element boundary.
+  bool fills = true;
+  std::array<std::byte, 16> fill = {};
+};
+
+// A tree that goes to one peer or comes from it: consecutive inputs, or consecutive outputs.
+struct Message {
+  int peer = 0;
+  int first_leaf = 0;
+  int leaves = 0;
+  std::string description;  // "float32[2,3] tag=0". Both ends must give the same.
+};
+
+// How a call reads in errors and in the history.
+struct Label {
+  std::string description;  // "broadcast float32[2,3] root=0"
+  std::string source;       // "train.py:88"
+};
+
+// What ranks compare before any data moves.
+struct Header {
+  uint64_t layout = 0;   // A hash of all that memory safety needs.
+  uint64_t meaning = 0;  // A hash of the op, dtypes, shapes, tree and role; 0 with checks off.
+  bool operator==(const Header&) const = default;
+};
+
+// Positions in `Request::indices` and `Request::tallies`.
+enum IndexSlot { kSendCounts, kSendOffsets, kRecvCounts, kRecvOffsets, kIndexSlots };
+
+struct Call {
+  Pattern pattern = Pattern::kDense;
+  int size = 0;  // Of the group.
+  // For kMessages, the leaves that are sent (no output) and then those received (no input).
+  std::vector<Leaf> leaves;
+
+  // kDense.
+  Route route = Route::kAll;
+  int root = 0;
+  std::vector<int> sources;  // kPairs: whom each rank receives from, or -1.
+  Reduction reduction = Reduction::kNone;
+
+  // kRows and kSlices.
+  int64_t input_rows = 0;
+  int64_t output_rows = 0;
+  int64_t slices = 1;  // For each peer.
+  std::array<bool, kIndexSlots> has_index = {};
+  bool drops = false;  // kRows: clamp bad counts, and raise nothing.
+
+  // kMessages.
+  std::vector<Message> sends;
+  std::vector<Message> recvs;
+
+  std::shared_ptr<const Label> label;
+  Header header;
+
+  bool counted() const { return pattern == Pattern::kRows || pattern == Pattern::kSlices; }
+  bool checks() const { return header.meaning != 0; }
+
+  // kDense.
+  bool Connects(int source, int destination) const;
+  int64_t PieceBytes(const Leaf& leaf) const {
+    return leaf.split_bytes ? leaf.input_bytes / size : leaf.input_bytes;
+  }
+
+  // Checks that no plan for this call can leave its buffers, and sets `header.layout`.
+  Status Seal();
+};
+
+}  // namespace jaxcoll

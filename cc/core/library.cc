@@ -1,0 +1,50 @@
+#include "core/library.h"
+
+#include <dlfcn.h>
+
+#include <map>
+#include <mutex>
+
+#include "core/text.h"
+
+namespace jaxcoll {
+namespace {
+
+std::mutex paths_mutex;
+std::map<std::string, std::vector<std::string>> paths_by_key;
+
+}  // namespace
+
+void SetLibraryPaths(const std::string& key, std::vector<std::string> paths) {
+  std::lock_guard lock(paths_mutex);
+  paths_by_key[key] = std::move(paths);
+}
+
+Result<Library> Library::Open(const std::string& key, std::span<const std::string> names,
+                              bool global_symbols) {
+  const int flags = RTLD_NOW | (global_symbols ? RTLD_GLOBAL : RTLD_LOCAL);
+  for (const std::string& name : names) {
+    if (void* handle = dlopen(name.c_str(), flags | RTLD_NOLOAD)) return Library(handle);
+  }
+  std::vector<std::string> candidates;
+  {
+    std::lock_guard lock(paths_mutex);
+    candidates = paths_by_key[key];
+  }
+  candidates.insert(candidates.end(), names.begin(), names.end());
+  std::string reasons;
+  for (const std::string& candidate : candidates) {
+    if (void* handle = dlopen(candidate.c_str(), flags)) return Library(handle);
+    reasons += Cat(reasons.empty() ? "" : "; ", dlerror());
+  }
+  return Status(Code::kFailed, Cat(key, " could not be loaded (", reasons, ")."));
+}
+
+void* Library::Find(const char* symbol) const { return dlsym(handle_, symbol); }
+
+std::string Library::PathOf(const char* symbol) const {
+  Dl_info info;
+  return dladdr(Find(symbol), &info) && info.dli_fname ? info.dli_fname : "an unknown file";
+}
+
+}  // namespace jaxcoll

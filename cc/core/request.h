@@ -1,0 +1,34 @@
+// One rank's part in one execution of a call. It belongs to the thread that runs the call.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/call.h"
+#include "core/row_rules.h"
+
+namespace jaxcoll {
+
+// Pointers are to the memory of the rank's device. Their sizes were checked against `call`.
+struct Request {
+  const Call* call = nullptr;
+  int rank = 0;
+
+  // One for each leaf. For kMessages, the side that a leaf lacks is null.
+  std::vector<const std::byte*> inputs;
+  std::vector<std::byte*> outputs;
+
+  // Counted calls: `size * slices` integers for each slot that `call->has_index`.
+  std::array<IndexArray, kIndexSlots> indices = {};
+  // kRows: results of `size` integers each, which say what moved in the end and where.
+  std::array<uint32_t*, kIndexSlots> tallies = {};
+
+  // GPU only.
+  void* stream = nullptr;
+  std::span<std::byte> scratch;  // Staging for a transport that cannot move strided pieces.
+};
+
+}  // namespace jaxcoll
