@@ -1,4 +1,4 @@
-#include "transport/host/memory.h"
+#include "transport/common/memory.h"
 
 #include <algorithm>
 #include <cstring>

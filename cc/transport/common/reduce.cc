@@ -3,7 +3,7 @@
 #include <cmath>
 #include <type_traits>
 
-#include "transport/host/memory.h"
+#include "transport/common/memory.h"
 
 namespace jaxcoll::host {
 namespace {
