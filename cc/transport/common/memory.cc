@@ -6,30 +6,6 @@
 namespace jaxcoll::host {
 namespace {
 
-// Walks a region in row-major order.
-class Cursor {
- public:
-  Cursor(const Region& region, int64_t position)
-      : region_(region),
-        run_start_(region.offset + position / region.run_bytes * region.stride_bytes),
-        within_(position % region.run_bytes) {}
-
-  int64_t offset() const { return run_start_ + within_; }
-  int64_t bytes_left_in_run() const { return region_.run_bytes - within_; }
-
-  void Advance(int64_t bytes) {
-    within_ += bytes;
-    if (within_ < region_.run_bytes) return;
-    run_start_ += region_.stride_bytes;
-    within_ = 0;
-  }
-
- private:
-  const Region region_;
-  int64_t run_start_;
-  int64_t within_;
-};
-
 // A last-axis concat of narrow arrays copies one element at a time, so spare those the call.
 inline void CopyRun(std::byte* destination, const std::byte* source, int64_t bytes) {
   if (bytes == 4) {
@@ -38,6 +14,17 @@ inline void CopyRun(std::byte* destination, const std::byte* source, int64_t byt
     std::memcpy(destination, source, 8);
   } else {
     std::memcpy(destination, source, bytes);
+  }
+}
+
+void Copy(const std::byte* source, Cursor reader, std::byte* destination, Cursor writer,
+          int64_t left) {
+  while (left > 0) {
+    const int64_t bytes = std::min({left, reader.bytes_left_in_run(), writer.bytes_left_in_run()});
+    CopyRun(destination + writer.offset(), source + reader.offset(), bytes);
+    reader.Advance(bytes);
+    writer.Advance(bytes);
+    left -= bytes;
   }
 }
 
@@ -50,14 +37,19 @@ void CopyPart(const std::byte* source, const Region& from, std::byte* destinatio
     std::memcpy(destination + to.offset + begin, source + from.offset + begin, end - begin);
     return;
   }
-  Cursor reader(from, begin), writer(to, begin);
-  for (int64_t left = end - begin; left > 0;) {
-    const int64_t bytes = std::min({left, reader.bytes_left_in_run(), writer.bytes_left_in_run()});
-    CopyRun(destination + writer.offset(), source + reader.offset(), bytes);
-    reader.Advance(bytes);
-    writer.Advance(bytes);
-    left -= bytes;
-  }
+  Copy(source, {from, begin}, destination, {to, begin}, end - begin);
+}
+
+void Pack(const std::byte* source, const Region& from, int64_t begin, int64_t end,
+          std::byte* packed) {
+  if (begin < end)
+    Copy(source, {from, begin}, packed, {Contiguous(0, end - begin), 0}, end - begin);
+}
+
+void Unpack(const std::byte* packed, std::byte* destination, const Region& to, int64_t begin,
+            int64_t end) {
+  if (begin < end)
+    Copy(packed, {Contiguous(0, end - begin), 0}, destination, {to, begin}, end - begin);
 }
 
 void FillBytes(const Leaf& leaf, std::byte* destination, int64_t bytes) {
