@@ -1,0 +1,184 @@
+#include "transport/mpi/job.h"
+
+#include <unistd.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <future>
+#include <map>
+#include <mutex>
+#include <random>
+#include <thread>
+
+#include "core/text.h"
+
+namespace jaxcoll::mpi {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int kMaxTag = 32767;  // The least that the standard allows.
+
+std::atomic<bool> abandoned = false;  // Publishes nothing else.
+
+// MPI's set-up calls block and cannot be interrupted. So they run on threads of their own, which
+// are left behind if the group ends first.
+template <typename Future>
+Status Await(const Future& future, Peers& peers) {
+  while (future.wait_for(20ms) != std::future_status::ready) {
+    if (Status health = peers.Health(); !health.ok()) {
+      NoteAbandoned();
+      return health;
+    }
+  }
+  return {};
+}
+
+// MPI has to end on the thread that started it. Never destroyed.
+class MainThread {
+ public:
+  explicit MainThread(const Api& api) {
+    std::thread([this, &api] {
+      int provided;
+      starting_.set_value(api.Check(api.Init_thread(nullptr, nullptr, kThreadMultiple, &provided),
+                                    "MPI_Init_thread"));
+      exiting_.get_future().wait();
+      if (api.initialized() && !api.finalized()) api.Finalize();
+      ending_.set_value();
+    }).detach();
+  }
+
+  const std::shared_future<Status>& started() const { return started_; }
+
+  // MPI_Finalize waits for all ranks. One that failed skips it, so that the launcher ends the job.
+  static void AtExit(int status, void* self) {
+    MainThread& thread = *static_cast<MainThread*>(self);
+    if (status != 0 || getpid() != thread.pid_) return;
+    thread.exiting_.set_value();
+    const std::future<void> ended = thread.ending_.get_future();
+    if (abandoned.load()) {
+      ended.wait_for(5s);
+    } else {
+      ended.wait();
+    }
+  }
+
+ private:
+  const pid_t pid_ = getpid();
+  std::promise<Status> starting_;
+  const std::shared_future<Status> started_ = starting_.get_future();
+  std::promise<void> exiting_, ending_;
+};
+
+Status Start(const Api& api, Peers& peers) {
+  static std::mutex mutex;
+  static MainThread* thread = nullptr;
+  static std::once_flag registered;
+  std::unique_lock lock(mutex);
+  if (!thread && api.initialized()) return {};
+  if (!thread) thread = std::make_unique<MainThread>(api).release();
+  lock.unlock();
+  JAXCOLL_TRY(Await(thread->started(), peers));
+  // Only now, so that it runs before the exit handlers that MPI has set.
+  std::call_once(registered, [] { on_exit(MainThread::AtExit, thread); });
+  return thread->started().get();
+}
+
+// A failed MPI_Init ends the process, so rule out what can be known before.
+Result<const Api*> Prepare() {
+  JAXCOLL_ASSIGN(const Api* api, LoadApi());
+  if (api->finalized()) {
+    return Status(Code::kUsage, "MPI has been finalized. Make communicators before that.");
+  }
+  if (!api->initialized() && !Launched()) {
+    return Status(Code::kUsage,
+                  "the mpi transport, which CPU ranks on several hosts need, works only in a job "
+                  "that an MPI launcher started. Start the ranks with mpiexec.");
+  }
+  return api;
+}
+
+struct Place {
+  int rank;  // In MPI_COMM_WORLD.
+  int size;
+  int tag;  // Keeps apart groups that are made at the same time.
+};
+
+Result<Place> FindPlace(const Api& api, Peers& peers) {
+  JAXCOLL_TRY(Start(api, peers));
+  int level;
+  JAXCOLL_TRY(api.Check(api.Query_thread(&level), "MPI_Query_thread"));
+  if (level < kThreadMultiple) {
+    return Status(Code::kUsage,
+                  Cat(api.path, " runs at thread level ", level,
+                      ", but XLA calls it from several threads. Start it with MPI_THREAD_MULTIPLE "
+                      "(mpi4py.rc.thread_level = 'multiple')."));
+  }
+  Place place = {.tag = static_cast<int>(std::random_device()() % kMaxTag)};
+  JAXCOLL_TRY(api.Check(api.Comm_rank(api.comm_world, &place.rank), "MPI_Comm_rank"));
+  JAXCOLL_TRY(api.Check(api.Comm_size(api.comm_world, &place.size), "MPI_Comm_size"));
+  return place;
+}
+
+Result<std::vector<Place>> SharePlaces(const Result<Place>& mine, Peers& peers) {
+  const Place own = mine.ok() ? *mine : Place{};
+  JAXCOLL_ASSIGN(const std::vector<std::string> cards,
+                 peers.Share({reinterpret_cast<const char*>(&own), sizeof(own)}, mine.status()));
+  std::vector<Place> places(cards.size());
+  std::map<int, int> holders;
+  for (int rank = 0; rank < peers.size(); ++rank) {
+    Place& place = places[rank];
+    if (cards[rank].size() == sizeof(place)) std::memcpy(&place, cards[rank].data(), sizeof(place));
+    const auto [holder, added] = holders.try_emplace(place.rank, rank);
+    if (added && place.size == places[0].size && place.rank >= 0 && place.rank < place.size)
+      continue;
+    const int other = added ? 0 : holder->second;
+    return Status(Code::kUsage,
+                  Cat("ranks ", other, " and ", rank, " are not two processes of one MPI job: ",
+                      "MPI calls them ", places[other].rank, " of ", places[other].size, " and ",
+                      place.rank, " of ", place.size,
+                      ". Start all ranks with one mpiexec, of the "
+                      "same MPI as the library that they load."),
+                  {rank});
+  }
+  return places;
+}
+
+Result<Handle> CreateComm(const Api& api, const std::vector<Place>& places) {
+  std::vector<int> ranks;
+  for (const Place& place : places) ranks.push_back(place.rank);
+  Handle world = 0, group = 0, comm = 0;
+  JAXCOLL_TRY(api.Check(api.Comm_group(api.comm_world, &world), "MPI_Comm_group"));
+  const int included = api.Group_incl(world, std::ssize(ranks), ranks.data(), &group);
+  api.Group_free(&world);
+  JAXCOLL_TRY(api.Check(included, "MPI_Group_incl"));
+  const int created = api.Comm_create_group(api.comm_world, group, places[0].tag, &comm);
+  api.Group_free(&group);
+  JAXCOLL_TRY(api.Check(created, "MPI_Comm_create_group"));
+  JAXCOLL_TRY(
+      api.Check(api.Comm_set_errhandler(comm, api.errors_return), "MPI_Comm_set_errhandler"));
+  return comm;
+}
+
+}  // namespace
+
+Result<Member> Join(Peers& peers) {
+  // Starting MPI waits for the other ranks, so first learn that all of them can start it.
+  const Result<const Api*> prepared = Prepare();
+  JAXCOLL_TRY(peers.Share("", prepared.status()).status());
+  const Api* api = *prepared;
+  JAXCOLL_ASSIGN(const std::vector<Place> places, SharePlaces(FindPlace(*api, peers), peers));
+
+  std::packaged_task<Result<Handle>()> create([api, places] { return CreateComm(*api, places); });
+  std::future<Result<Handle>> creating = create.get_future();
+  std::thread(std::move(create)).detach();
+  JAXCOLL_TRY(Await(creating, peers));
+  const Result<Handle> comm = creating.get();
+  JAXCOLL_TRY(peers.Share("", comm.status()).status());
+  return Member{api, *comm};
+}
+
+void NoteAbandoned() { abandoned.store(true); }
+
+}  // namespace jaxcoll::mpi

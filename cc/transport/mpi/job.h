@@ -1,0 +1,24 @@
+// This process's part in the MPI job. Any thread.
+#pragma once
+
+#include "core/peers.h"
+#include "core/status.h"
+#include "transport/mpi/api.h"
+
+namespace jaxcoll::mpi {
+
+struct Member {
+  const Api* api;
+  Handle comm;  // The caller frees it. It returns errors, and its ranks are those of the group.
+};
+
+// Makes an MPI communicator of the group's ranks, which may be any of the job's, in any order. All
+// ranks call it, and all get an error if one does.
+//
+// Starts MPI unless another library has, and in that case also ends it when the process exits.
+Result<Member> Join(Peers& peers);
+
+// Says that requests were left unfinished, so that the exit does not wait long for them.
+void NoteAbandoned();
+
+}  // namespace jaxcoll::mpi
