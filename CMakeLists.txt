@@ -25,6 +25,30 @@ target_include_directories(jaxcoll PUBLIC cc PRIVATE ${CMAKE_CURRENT_BINARY_DIR}
 target_compile_options(jaxcoll PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(jaxcoll PUBLIC Threads::Threads ${CMAKE_DL_LIBS} rt)
 
+if(JAXCOLL_PYTHON)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  set(JAXCOLL_XLA_PYTHON ${Python_EXECUTABLE} CACHE FILEPATH "The Python whose jaxlib has the headers")
+  execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir OUTPUT_VARIABLE nanobind_ROOT
+                  OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  find_package(nanobind CONFIG REQUIRED)
+  execute_process(
+    COMMAND ${JAXCOLL_XLA_PYTHON} -c "import jaxlib; print(jaxlib.__path__[0], jaxlib.__version__, sep=';')"
+    OUTPUT_VARIABLE jaxlib OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+  list(GET jaxlib 0 jaxlib_folder)
+  list(GET jaxlib 1 jaxlib_version)
+
+  file(GLOB handler_sources CONFIGURE_DEPENDS cc/ffi/*.cc)
+  add_library(jaxcoll_ffi STATIC ${handler_sources})
+  target_include_directories(jaxcoll_ffi SYSTEM PRIVATE ${jaxlib_folder}/include)
+  target_compile_options(jaxcoll_ffi PRIVATE -Wall)
+  target_link_libraries(jaxcoll_ffi PUBLIC jaxcoll)
+
+  nanobind_add_module(_core cc/module.cc)
+  target_compile_definitions(_core PRIVATE JAXCOLL_JAXLIB_VERSION="${jaxlib_version}")
+  target_link_libraries(_core PRIVATE jaxcoll_ffi)
+  install(TARGETS _core LIBRARY DESTINATION jaxcoll)
+endif()
+
 if(JAXCOLL_TESTS)
   enable_testing()
   add_subdirectory(tests/cc)

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <deque>
 
+#include "core/immortal.h"
+
 namespace jaxcoll {
 namespace {
 
@@ -15,11 +17,7 @@ struct Records {
   std::deque<Status> failures;
 };
 
-// Never destroyed, because XLA's threads may outlive static destructors.
-Records& records() {
-  static Records* const instance = std::make_unique<Records>().release();
-  return *instance;
-}
+Records& records() { return Immortal<Records>(); }
 
 }  // namespace
 
@@ -55,6 +53,11 @@ void History::End(int64_t number, State state) {
   std::lock_guard lock(mutex_);
   Entry& entry = entries_[number % kLength];
   if (entry.number == number) entry.state = state;
+}
+
+int64_t History::calls() const {
+  std::lock_guard lock(mutex_);
+  return calls_;
 }
 
 std::vector<History::Entry> History::Entries() const {

@@ -37,6 +37,7 @@ class History {
   int64_t Begin(std::shared_ptr<const Label> label);
   void End(int64_t number, State state);
 
+  int64_t calls() const;
   // Oldest first.
   std::vector<Entry> Entries() const;
 

@@ -40,7 +40,6 @@ Status Mismatch(const Round& round) {
   const auto factions = Factions<std::pair<uint64_t, uint64_t>>(headers);
   const Label& usual = LabelOf(round.proposals[factions[0][0]]);
 
-  std::vector<int> odd;
   std::vector<std::string> texts(headers.size());
   bool derivatives = false, look_alike = false;
   for (const std::vector<int>& faction : factions) {
@@ -48,18 +47,14 @@ Status Mismatch(const Round& round) {
     const Label& label = LabelOf(proposal);
     std::string text = label.description;
     if (label.source != usual.source) text += Cat(" (", label.source, ")");
-    if (&faction != &factions[0]) {
-      odd.insert(odd.end(), faction.begin(), faction.end());
-      if (label.description == usual.description) {
-        look_alike = true;
-        text +=
-            Cat(" (signature ", std::hex, proposal.header.layout ^ proposal.header.meaning, ")");
-      }
+    if (&faction != &factions[0] && label.description == usual.description) {
+      look_alike = true;
+      text += Cat(" (signature ", std::hex, proposal.header.layout ^ proposal.header.meaning, ")");
     }
     derivatives |= text.find("[tangent") != text.npos || text.find("[transpose") != text.npos;
     for (int rank : faction) texts[rank] = text;
   }
-  std::ranges::sort(odd);
+  const std::vector<int> odd = OddRanks(texts);
 
   std::string advice;
   if (look_alike) {
@@ -101,6 +96,15 @@ std::string ListByRank(std::span<const std::string> texts) {
     list += Cat("  and ", factions.size() - names.size(), " more kinds\n");
   }
   return list;
+}
+
+std::vector<int> OddRanks(std::span<const std::string> texts) {
+  const std::string& usual = texts[Factions(texts)[0][0]];
+  std::vector<int> odd;
+  for (int rank = 0; rank < std::ssize(texts); ++rank) {
+    if (texts[rank] != usual) odd.push_back(rank);
+  }
+  return odd;
 }
 
 Status JudgeHeaders(const Round& round) {

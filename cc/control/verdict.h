@@ -23,4 +23,7 @@ std::string NameCall(std::string_view group, int64_t number, const Label& label)
 // Short for any number of ranks.
 std::string ListByRank(std::span<const std::string> texts);
 
+// The ranks whose text is not the commonest.
+std::vector<int> OddRanks(std::span<const std::string> texts);
+
 }  // namespace jaxcoll

@@ -1,6 +1,7 @@
 // Errors as values. A Status is immutable, so any thread may read or copy it.
 #pragma once
 
+#include <exception>
 #include <memory>
 #include <optional>
 #include <string>
@@ -53,6 +54,16 @@ class [[nodiscard]] Result {
   Status status_;
   std::optional<T> value_;
 };
+
+// Runs `body`, and turns what the standard library may throw into a value.
+template <typename Body>
+auto Guarded(Body body) noexcept -> decltype(body()) {
+  try {
+    return body();
+  } catch (const std::exception& error) {
+    return Status(Code::kFailed, std::string("the host ran out of a resource: ") + error.what());
+  }
+}
 
 }  // namespace jaxcoll
 

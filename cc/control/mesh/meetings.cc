@@ -1,0 +1,225 @@
+#include "control/mesh/meetings.h"
+
+#include <time.h>
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <tuple>
+
+#include "control/interrupt.h"
+#include "control/mesh/stalls.h"
+#include "control/ticker.h"
+#include "core/immortal.h"
+#include "core/log.h"
+#include "core/spin.h"
+#include "core/text.h"
+
+namespace jaxcoll {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+using Seconds = std::chrono::duration<double>;
+using namespace std::chrono_literals;
+
+constexpr auto kTick = 50ms;
+constexpr auto kWarnAfter = 30s;
+constexpr size_t kFailedRuns = 256;
+
+// Tells a process whose threads all wait from one that computes. For one thread.
+class IdleMeter {
+ public:
+  void Reset() { ticks_ = 0; }
+
+  // Called each tick. True once the other threads have used next to no CPU for 2 s. It counts
+  // ticks, so that time spent stopped in a debugger does not pass for idleness.
+  bool Tick() {
+    const Seconds used = CpuTime(CLOCK_PROCESS_CPUTIME_ID) - CpuTime(CLOCK_THREAD_CPUTIME_ID);
+    if (ticks_ == 0 || used - start_ > 25ms) {
+      start_ = used;
+      ticks_ = 0;
+    }
+    return ++ticks_ * kTick >= 2s;
+  }
+
+ private:
+  static Seconds CpuTime(clockid_t clock) {
+    timespec time = {};
+    clock_gettime(clock, &time);
+    return Seconds(time.tv_sec + time.tv_nsec * 1e-9);
+  }
+
+  int ticks_ = 0;
+  Seconds start_;
+};
+
+class Meetings {
+ public:
+  Result<std::shared_ptr<Meeting>> Arrive(Arrival arrival);
+  Status FailRun(int64_t run, const Status& cause, bool strands_others, bool all_meetings);
+
+  std::atomic<double> timeout_seconds = 600;  // Publishes only its own value.
+
+ private:
+  struct FailedRun {
+    int64_t run;
+    Status cause;
+    // Run ids are 32-bit counters that start at a hash of the program, so in the long term
+    // another program could reach this one.
+    Clock::time_point expires;
+  };
+
+  // These two need the lock.
+  Status CauseOf(int64_t run) const;
+  std::vector<std::pair<int64_t, Status>> FindStalls();
+
+  bool Watch();
+
+  SpinLock lock_;
+  std::map<std::tuple<int64_t, const Site*, const Partition::Group*>, std::shared_ptr<Meeting>>
+      open_;
+  std::deque<FailedRun> failed_;
+  bool arrivals_since_tick_ = false;
+  IdleMeter idle_;
+  Ticker watchdog_{kTick, [this] { return Watch(); }};
+};
+
+Status Meetings::CauseOf(int64_t run) const {
+  for (const FailedRun& failed : failed_) {
+    if (failed.run == run && Clock::now() < failed.expires) return failed.cause;
+  }
+  return {};
+}
+
+Result<std::shared_ptr<Meeting>> Meetings::Arrive(Arrival arrival) {
+  const Site& site = *arrival.site;
+  const Partition::Group& group = site.partition->group(arrival.position);
+  const int rank = site.partition->rank(arrival.position);
+  const bool numbered = arrival.purpose == Arrival::Purpose::kCall;
+  const bool committed = arrival.purpose == Arrival::Purpose::kFollowUp;
+
+  std::unique_lock lock(lock_);
+  if (!committed) JAXCOLL_TRY(CauseOf(arrival.run));
+  arrivals_since_tick_ = true;
+  const auto [entry, opens] = open_.try_emplace({arrival.run, &site, &group});
+  if (opens) {
+    entry->second = std::make_shared<Meeting>(
+        Meeting{&site, &group, arrival.run, arrival.blocks, committed, Round{group.name}});
+    Meeting& meeting = *entry->second;
+    meeting.round.number =
+        numbered ? group.history->Begin(site.call.label) : group.history->calls() + !committed;
+    meeting.round.proposals.resize(site.call.size);
+    meeting.seats.resize(site.call.size);
+    meeting.opened = Clock::now();
+  }
+  Meeting& meeting = *entry->second;
+  if (meeting.seats[rank]) {
+    return Status(Code::kUsage,
+                  Cat("two devices both claim rank ", rank, " of ", group.name, " in '",
+                      site.call.label->description, "'. Make the call inside jax.shard_map."),
+                  {rank});
+  }
+  meeting.round.proposals[rank] = std::move(arrival.proposal);
+  meeting.seats[rank] = std::move(arrival.seat);
+  if (++meeting.arrived < site.call.size) {
+    lock.unlock();
+    if (opens) watchdog_.Poke();
+    return std::shared_ptr<Meeting>();
+  }
+  if (numbered) group.history->End(meeting.round.number, History::State::kDone);
+  return std::move(open_.extract(entry).mapped());
+}
+
+Status Meetings::FailRun(int64_t run, const Status& cause, bool strands_others, bool all_meetings) {
+  std::vector<std::shared_ptr<Meeting>> ended;
+  Status first;
+  {
+    std::lock_guard lock(lock_);
+    first = CauseOf(run);
+    if (first.ok()) {
+      first = cause;
+      if (failed_.size() == kFailedRuns) failed_.pop_front();
+      const Seconds memory(std::min(timeout_seconds.load(), 86400.0) + 60);
+      failed_.push_back({run, cause, Clock::now() + duration_cast<Clock::duration>(memory)});
+      NoteFailure(cause);
+      if (strands_others) Log(Level::kError, cause.ToString());
+    }
+    std::erase_if(open_, [&](const auto& entry) {
+      if (entry.second->run != run || (entry.second->committed && !all_meetings)) return false;
+      ended.push_back(entry.second);
+      return true;
+    });
+  }
+  for (const std::shared_ptr<Meeting>& meeting : ended) {
+    meeting->group->history->End(meeting->round.number, History::State::kFailed);
+    for (const std::shared_ptr<Seat>& seat : meeting->seats) {
+      if (seat) seat->Release(first);
+    }
+  }
+  return first;
+}
+
+std::vector<std::pair<int64_t, Status>> Meetings::FindStalls() {
+  if (std::exchange(arrivals_since_tick_, false)) idle_.Reset();
+  const Clock::time_point now = Clock::now();
+  std::vector<const Meeting*> open, unable;
+  for (const auto& [key, meeting] : open_) {
+    if (now - meeting->opened >= kTick) open.push_back(meeting.get());
+  }
+  if (open.empty()) return {};
+
+  // A CPU device that waits at one call may still be computing its way to another.
+  const bool idle = idle_.Tick();
+  std::ranges::copy_if(open, std::back_inserter(unable),
+                       [&](const Meeting* meeting) { return meeting->blocks || idle; });
+  if (const Meeting* meeting = FindDeadlock(unable)) {
+    return {{meeting->run, Deadlocked(*meeting, open)}};
+  }
+
+  std::vector<std::pair<int64_t, Status>> stalls;
+  for (const auto& [key, meeting] : open_) {
+    const Seconds waited = now - meeting->opened;
+    if (const double timeout = timeout_seconds.load(); waited.count() >= timeout) {
+      stalls.emplace_back(meeting->run, TimedOut(*meeting, open, timeout));
+    } else if (Interrupted(meeting->opened)) {
+      stalls.emplace_back(meeting->run,
+                          Status(Code::kAborted, Cat("Ctrl-C ended ", NameAbsent(*meeting), ".")));
+    } else if (waited >= kWarnAfter && !std::exchange(meeting->warned, true)) {
+      Log(Level::kWarning, Cat(NameAbsent(*meeting), " after ", kWarnAfter.count(), " s."));
+    }
+  }
+  return stalls;
+}
+
+bool Meetings::Watch() {
+  std::unique_lock lock(lock_);
+  const auto stalls = FindStalls();
+  const bool busy = !open_.empty();
+  lock.unlock();
+  for (const auto& [run, cause] : stalls) {
+    (void)FailRun(run, cause, /*strands_others=*/cause.code() == Code::kTimeout,
+                  /*all_meetings=*/true);
+  }
+  return busy;
+}
+
+}  // namespace
+
+Result<std::shared_ptr<Meeting>> Arrive(Arrival arrival) {
+  return Immortal<Meetings>().Arrive(std::move(arrival));
+}
+
+Status FailRun(int64_t run, const Status& cause, bool strands_others) {
+  return Immortal<Meetings>().FailRun(run, cause, strands_others, /*all_meetings=*/false);
+}
+
+Status FailMeeting(const Meeting& meeting, const Status& cause) {
+  meeting.group->history->End(meeting.round.number, History::State::kFailed);
+  const Site& site = *meeting.site;
+  return FailRun(meeting.run, cause, site.partition->positions() > site.call.size);
+}
+
+void SetMeshTimeout(double seconds) { Immortal<Meetings>().timeout_seconds = seconds; }
+
+}  // namespace jaxcoll

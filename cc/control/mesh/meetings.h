@@ -1,0 +1,43 @@
+// Brings together the ranks of mesh programs within this process. Any thread.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "control/mesh/meeting.h"
+#include "core/status.h"
+
+namespace jaxcoll {
+
+struct Arrival {
+  enum class Purpose {
+    kCall,      // To agree on the site's call. Only these are numbered in the history.
+    kSetUp,     // Before that.
+    kFollowUp,  // After it. A failure elsewhere in the run does not disturb these.
+  };
+
+  const Site* site;
+  int64_t run;
+  int position;  // In range for the site's partition.
+  Purpose purpose;
+  bool blocks;
+  Proposal proposal;
+  std::shared_ptr<Seat> seat;
+};
+
+// Returns the full meeting to its last rank, which must release the other seats; null to the
+// others. On an error the seat was not taken. A seat is also released, with an error, when its run
+// fails or its meeting cannot complete.
+Result<std::shared_ptr<Meeting>> Arrive(Arrival arrival);
+
+// Makes every waiting and later call of `run` fail, and returns the run's first cause.
+// `strands_others` says that some devices may never see it, and so may be left in XLA's own
+// collectives: the cause is then logged at once.
+Status FailRun(int64_t run, const Status& cause, bool strands_others);
+
+// The same for a cause that all ranks of `meeting` are about to raise.
+Status FailMeeting(const Meeting& meeting, const Status& cause);
+
+void SetMeshTimeout(double seconds);
+
+}  // namespace jaxcoll

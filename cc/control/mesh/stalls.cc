@@ -1,0 +1,111 @@
+#include "control/mesh/stalls.h"
+
+#include <algorithm>
+#include <set>
+#include <vector>
+
+#include "control/verdict.h"
+#include "core/text.h"
+
+namespace jaxcoll {
+namespace {
+
+constexpr char kRule[] =
+    "Every member must reach the same call in the same iteration: look for a cond or a loop whose "
+    "predicate differs between ranks.";
+
+std::vector<int> Absent(const Meeting& meeting) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < std::ssize(meeting.seats); ++rank) {
+    if (!meeting.seats[rank]) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+bool Seats(const Meeting& meeting, int position) {
+  const Partition& partition = *meeting.site->partition;
+  return position < partition.positions() && &partition.group(position) == meeting.group &&
+         meeting.seats[partition.rank(position)];
+}
+
+std::string Describe(int64_t number, const Label& label) {
+  return Cat("call ", number, ", ", label.description, " (", label.source, ")");
+}
+
+std::string Whereabouts(const Meeting& meeting, int rank, OpenMeetings open) {
+  const Meeting* found = meeting.seats[rank] ? &meeting : nullptr;
+  for (const Meeting* other : open) {
+    if (!found && other->run == meeting.run && Seats(*other, meeting.group->positions[rank])) {
+      found = other;
+    }
+  }
+  if (found) {
+    return Cat("waits at ", Describe(found->round.number, *found->site->call.label),
+               found->group == meeting.group ? "" : Cat(" on ", found->group->name));
+  }
+  const std::vector<History::Entry> entries = meeting.group->history->Entries();
+  for (auto entry = entries.rbegin(); entry != entries.rend(); ++entry) {
+    if (entry->state == History::State::kDone) {
+      return Cat("last completed ", Describe(entry->number, *entry->label));
+    }
+  }
+  return "has completed no call in this group";
+}
+
+std::vector<std::string> Whereabouts(const Meeting& meeting, OpenMeetings open) {
+  std::vector<std::string> texts;
+  for (int rank = 0; rank < std::ssize(meeting.seats); ++rank) {
+    texts.push_back(Whereabouts(meeting, rank, open));
+  }
+  return texts;
+}
+
+std::string Name(const Meeting& meeting) {
+  return NameCall(meeting.group->name, meeting.round.number, *meeting.site->call.label);
+}
+
+}  // namespace
+
+std::string NameAbsent(const Meeting& meeting) {
+  const std::vector<int> absent = Absent(meeting);
+  return Cat(Name(meeting), ": ", meeting.site->call.label->description, ": ", NameRanks(absent),
+             absent.size() == 1 ? " has" : " have", " not arrived");
+}
+
+Status TimedOut(const Meeting& meeting, OpenMeetings open, double seconds) {
+  return Status(
+      Code::kTimeout,
+      Cat(NameAbsent(meeting), " within ", seconds, " s.\n", ListByRank(Whereabouts(meeting, open)),
+          kRule, " If the rank is only slow, raise the timeout with jaxcoll.configure."),
+      Absent(meeting));
+}
+
+const Meeting* FindDeadlock(OpenMeetings open) {
+  std::vector<const Meeting*> stuck(open.begin(), open.end());
+  for (;;) {
+    std::set<std::pair<int64_t, int>> waiting;
+    for (const Meeting* meeting : stuck) {
+      for (int rank = 0; rank < std::ssize(meeting->seats); ++rank) {
+        if (meeting->seats[rank]) waiting.emplace(meeting->run, meeting->group->positions[rank]);
+      }
+    }
+    const auto can_complete = [&](const Meeting* meeting) {
+      return std::ranges::none_of(Absent(*meeting), [&](int rank) {
+        return waiting.contains({meeting->run, meeting->group->positions[rank]});
+      });
+    };
+    if (std::erase_if(stuck, can_complete) == 0) break;
+  }
+  if (stuck.empty()) return nullptr;
+  return *std::ranges::max_element(stuck, {}, &Meeting::arrived);
+}
+
+Status Deadlocked(const Meeting& meeting, OpenMeetings open) {
+  const std::vector<std::string> texts = Whereabouts(meeting, open);
+  return Status(Code::kMismatch,
+                Cat(Name(meeting), ": the ranks wait at different calls, and none can go on.\n",
+                    ListByRank(texts), kRule),
+                OddRanks(texts));
+}
+
+}  // namespace jaxcoll

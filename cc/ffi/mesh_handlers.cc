@@ -1,0 +1,99 @@
+#include <sched.h>
+
+#include <algorithm>
+
+#include "control/mesh/meetings.h"
+#include "core/text.h"
+#include "ffi/decode.h"
+#include "ffi/state.h"
+#include "runtime/cpu_site.h"
+
+namespace jaxcoll::ffi {
+namespace {
+
+namespace xf = xla::ffi;
+
+Result<Site> DecodeSite(Attributes& attributes) {
+  Site site;
+  JAXCOLL_ASSIGN(site.call, DecodeCall(attributes));
+  if (site.call.pattern == Pattern::kMessages) attributes.Reject("pattern");
+  const std::string name = attributes.Text("group");
+  const std::span<const int64_t> members = attributes.Integers("members");
+  JAXCOLL_TRY(attributes.status());
+  JAXCOLL_ASSIGN(site.partition, Partition::Intern(name, site.call.size, members));
+  return site;
+}
+
+// The last operand: where the device is in the mesh.
+Result<const uint32_t*> FindPosition(const Site& site, const xf::RemainingArgs& operands) {
+  if (!operands.empty()) {
+    const auto buffer = operands.get<xf::BufferR0<xf::U32>>(operands.size() - 1);
+    if (buffer.has_value()) return buffer->typed_data();
+  }
+  return Status(Code::kUsage, Cat("the last operand of '", site.call.label->description,
+                                  "' must be the device's position, as a uint32 scalar."));
+}
+
+class XlaWorkers : public Workers {
+ public:
+  explicit XlaWorkers(xf::ThreadPool& pool) : pool_(pool) {}
+
+  int count() const override {
+    static const int cores = [] {
+      cpu_set_t set;
+      return sched_getaffinity(0, sizeof(set), &set) == 0 ? CPU_COUNT(&set) : CPU_SETSIZE;
+    }();
+    return std::min<int64_t>(cores, pool_.num_threads());
+  }
+  void Schedule(std::function<void()> task) override { pool_.Schedule(std::move(task)); }
+
+ private:
+  xf::ThreadPool& pool_;
+};
+
+struct PromisedSeat : CpuSeat {
+  xf::Promise promise;
+
+  void Release(const Status& status) override {
+    status.ok() ? promise.SetAvailable() : promise.SetError(ToError(status));
+  }
+};
+
+Result<std::unique_ptr<CpuSite>> MakeCpuSite(Attributes& attributes) {
+  JAXCOLL_ASSIGN(Site site, DecodeSite(attributes));
+  return std::make_unique<CpuSite>(std::move(site));
+}
+
+xf::Future ExecuteOnCpu(State<CpuSite>* state, xf::RunId run, xf::ThreadPool pool, xf::Dictionary,
+                        xf::RemainingArgs operands, xf::RemainingRets results) {
+  const auto seat = std::make_shared<PromisedSeat>();
+  xf::Future future(seat->promise);
+  const Status refusal = Guarded([&]() -> Status {
+    const Site& site = state->value->site();
+    JAXCOLL_TRY(DecodeRequest(site.call, operands, results, 0, seat->request));
+    JAXCOLL_ASSIGN(const uint32_t* position, FindPosition(site, operands));
+    JAXCOLL_TRY(site.CheckPosition(*position));
+    XlaWorkers workers(pool);
+    state->value->Enter(run.run_id, *position, seat, workers);
+    return {};
+  });
+  if (!refusal.ok()) seat->Release(FailRun(run.run_id, refusal, /*strands_others=*/false));
+  return future;
+}
+
+XLA_FFI_DEFINE_HANDLER(kExecuteOnCpu, ExecuteOnCpu,
+                       xf::Ffi::Bind()
+                           .Ctx<xf::State<State<CpuSite>>>()
+                           .Ctx<xf::RunId>()
+                           .Ctx<xf::ThreadPool>()
+                           .Attrs()
+                           .RemainingArgs()
+                           .RemainingRets());
+
+}  // namespace
+
+std::vector<Target> MeshTargets() {
+  return {MakeTarget<CpuSite, MakeCpuSite>("jaxcoll_mesh_v1", "cpu", kExecuteOnCpu)};
+}
+
+}  // namespace jaxcoll::ffi

@@ -1,0 +1,55 @@
+"""Fast, checked collective communication for JAX."""
+
+from jaxcoll._config import configure
+from jaxcoll._errors import (
+    AbortedError,
+    CapacityError,
+    CollectiveError,
+    CollectiveTimeoutError,
+    MismatchError,
+    PeerLostError,
+    UsageError,
+)
+from jaxcoll._failures import check, diagnose, typed_errors
+from jaxcoll._history import history
+from jaxcoll._ops.allgather import allgather
+from jaxcoll._ops.allgatherv import allgatherv
+from jaxcoll._ops.allreduce import allreduce
+from jaxcoll._ops.alltoall import alltoall
+from jaxcoll._ops.alltoallv import alltoallv
+from jaxcoll._ops.barrier import barrier
+from jaxcoll._ops.broadcast import broadcast
+from jaxcoll._ops.gather import gather
+from jaxcoll._ops.permute import permute
+from jaxcoll._ops.reduce import reduce
+from jaxcoll._ops.reducescatter import reducescatter
+from jaxcoll._ops.scatter import scatter
+from jaxcoll._version import __version__
+
+__all__ = [
+    "AbortedError",
+    "CapacityError",
+    "CollectiveError",
+    "CollectiveTimeoutError",
+    "MismatchError",
+    "PeerLostError",
+    "UsageError",
+    "__version__",
+    "allgather",
+    "allgatherv",
+    "allreduce",
+    "alltoall",
+    "alltoallv",
+    "barrier",
+    "broadcast",
+    "check",
+    "configure",
+    "diagnose",
+    "gather",
+    "history",
+    "permute",
+    "reduce",
+    "reducescatter",
+    "scatter",
+    "typed_errors",
+]

@@ -1,0 +1,106 @@
+"""The settings, and every environment variable that sets one."""
+
+import dataclasses
+import functools
+import logging
+import numbers
+import os
+from typing import Any
+
+from jaxcoll import _core
+from jaxcoll._errors import UsageError
+
+TRANSPORTS = ("auto", "nccl", "direct", "host", "mpi", "xla")
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    timeout: float = 600.0
+    checks: bool = True
+    command_buffers: bool = False
+    transport: str = "auto"
+
+
+def parse_timeout(value: Any, where: str) -> float:
+    try:
+        seconds = float(value) if isinstance(value, str | numbers.Real) else 0.0
+    except ValueError:
+        seconds = 0.0
+    if isinstance(value, bool) or not seconds > 0:
+        raise UsageError(f"{where}={value!r} is not a positive number of seconds.")
+    return seconds
+
+
+def _parse_switch(value: Any, where: str) -> bool:
+    if not isinstance(value, bool) and value not in ("on", "off"):
+        raise UsageError(f'{where}={value!r} must be "on" or "off".')
+    return value in (True, "on")
+
+
+def _parse_transport(value: Any, where: str) -> str:
+    if value not in TRANSPORTS:
+        raise UsageError(f"{where}={value!r} must be one of {', '.join(TRANSPORTS)}.")
+    return value
+
+
+_PARSERS = {
+    "timeout": parse_timeout,
+    "checks": _parse_switch,
+    "command_buffers": _parse_switch,
+    "transport": _parse_transport,
+}
+_configured: dict[str, Any] = {}
+
+
+@functools.cache
+def settings() -> Settings:
+    values = dict(_configured)
+    for name, parser in _PARSERS.items():
+        variable = f"JAXCOLL_{name.upper()}"
+        if name not in values and os.environ.get(variable):
+            values[name] = parser(os.environ[variable], variable)
+    current = Settings(**values)
+    _core.set_mesh_timeout(current.timeout)
+    return current
+
+
+def log_level() -> int | None:
+    name = os.environ.get("JAXCOLL_LOG")
+    if not name:
+        return None
+    if name.lower() not in ("debug", "info", "warning", "error"):
+        raise UsageError(f"JAXCOLL_LOG={name!r} must be one of debug, info, warning, error.")
+    return logging.getLevelNamesMapping()[name.upper()]
+
+
+def configure(
+    *,
+    timeout: float | None = None,
+    checks: str | bool | None = None,
+    command_buffers: str | bool | None = None,
+    transport: str | None = None,
+) -> dict[str, Any]:
+    """Changes the settings that are given, which then override their environment variables.
+
+    They apply to groups made afterwards. A mesh group is made when a call is traced, so a function
+    that `jit` has cached keeps its settings; only `timeout` reaches those at once.
+
+    Returns:
+      The previous settings. `configure(**previous)` restores them.
+    """
+    given = {
+        "timeout": timeout,
+        "checks": checks,
+        "command_buffers": command_buffers,
+        "transport": transport,
+    }
+    changes = {
+        name: _PARSERS[name](value, f"configure: {name}")
+        for name, value in given.items()
+        if value is not None
+    }
+    previous = dataclasses.asdict(settings())
+    _configured.update(changes)
+    settings.cache_clear()
+    settings()
+    return previous

@@ -1,0 +1,112 @@
+"""Turns run-time failures, which cross XLA as text, back into typed errors."""
+
+import contextlib
+import functools
+import re
+import threading
+from collections.abc import Callable, Iterator
+
+import jax
+import numpy as np
+
+from jaxcoll import _core, _errors, _jax_compat
+from jaxcoll._errors import CollectiveError
+
+# The format of Status::ToString.
+_FAILURE = re.compile(r"jaxcoll\.(\w+Error): (.*?) \[ranks at fault: (none|[-\d, ]+)\]", re.DOTALL)
+_KEPT_FAILURES = 64
+
+_lock = threading.Lock()
+_unreported: list[str] = []
+
+
+def parse(text: str) -> CollectiveError | None:
+    """The typed error that `text` holds, which now counts as reported."""
+    match = _FAILURE.search(text)
+    if match is None or not hasattr(_errors, match[1]):
+        return None
+    with _lock:
+        _collect()
+        _unreported[:] = [failure for failure in _unreported if failure != match[0]]
+    ranks: list[int] = []
+    for first, last in re.findall(r"(\d+)(?:-(\d+))?", match[3]):
+        ranks += range(int(first), int(last or first) + 1)
+    return getattr(_errors, match[1])(match[2], ranks)
+
+
+def _collect() -> None:
+    _unreported[:] = [*_unreported, *_core.take_failures()][-_KEPT_FAILURES:]
+
+
+def diagnose(exception: BaseException) -> CollectiveError | None:
+    """The typed error behind an exception that JAX raised, or None if it is not jaxcoll's."""
+    if isinstance(exception, CollectiveError):
+        return exception
+    error = parse(str(exception))
+    if error is not None:
+        error.__cause__ = exception
+    return error
+
+
+@functools.cache
+def _fences() -> list[Callable[[], jax.Array]]:
+    """Empty programs, which JAX queues behind those that the same devices are running."""
+    fences = []
+    for devices in _jax_compat.live_local_devices():
+        everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), ("all",)), jax.P())
+        with jax.set_mesh(everywhere.mesh):
+            zero = jax.jit(lambda: np.int32(0), out_shardings=everywhere)
+            fences.append(zero.lower().compile())
+    return fences
+
+
+def _wait_for_pending_work() -> None:
+    waits: list[Callable[[], object]] = [jax.effects_barrier]
+    if _jax_compat.live_local_devices():
+        waits += [lambda fence=fence: fence().block_until_ready() for fence in _fences()]  # type: ignore[misc]
+    for wait in waits:
+        try:
+            wait()
+        except (jax.errors.JaxRuntimeError, ValueError) as error:
+            # Ours are raised from the record, once each.
+            if not _FAILURE.search(str(error)):
+                raise
+
+
+def _raise_unreported(known: list[str]) -> None:
+    with _lock:
+        _collect()
+        fresh = [failure for failure in _unreported if failure not in known]
+    for error in [parse(failure) for failure in fresh]:
+        if error is not None:
+            raise error
+
+
+def check() -> None:
+    """Waits for pending work, and raises the typed error of a call that has failed.
+
+    It finds failures whose results were never read. It raises each at most once, and none that
+    `diagnose` or `typed_errors` has seen.
+    """
+    _wait_for_pending_work()
+    _raise_unreported([])
+
+
+@contextlib.contextmanager
+def typed_errors() -> Iterator[None]:
+    """Raises jaxcoll's typed errors in place of JAX's, and calls `check` on leaving.
+
+    Failures from before the block are left alone.
+    """
+    with _lock:
+        _collect()
+        earlier = list(_unreported)
+    try:
+        yield
+    except Exception as exception:
+        error = diagnose(exception)
+        if error is None or error is exception:
+            raise
+        raise error from exception
+    _wait_for_pending_work()
+    _raise_unreported(earlier)

@@ -1,0 +1,99 @@
+"""Everything that jaxcoll needs from JAX's private modules."""
+
+# The versions are checked before the imports that depend on them.
+# ruff: noqa: E402
+
+import re
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
+
+import jax
+import jaxlib
+
+from jaxcoll import _core
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version)[:3])
+
+
+if not (0, 10, 2) <= _release(jax.__version__) < (0, 13):
+    raise ImportError(
+        f"jaxcoll does not support jax {jax.__version__}. "
+        "Install a supported one: pip install 'jax>=0.10.2,<0.13'"
+    )
+if _release(jaxlib.__version__) < _release(_core.BUILT_WITH_JAXLIB):
+    raise ImportError(
+        f"jaxcoll was built with the headers of jaxlib {_core.BUILT_WITH_JAXLIB}, which the "
+        f"installed jaxlib {jaxlib.__version__} refuses. Upgrade jax, or reinstall jaxcoll."
+    )
+
+from jax._src import config, core, dispatch, xla_bridge
+from jax._src.interpreters import ad, batching, mlir
+from jax._src.interpreters import partial_eval as pe
+from jax._src.lib.mlir.dialects import hlo
+
+__all__ = ["ad", "batching", "hlo", "mlir", "pe"]
+
+Primitive = core.Primitive
+ShapedArray = core.ShapedArray
+apply_primitive = dispatch.apply_primitive
+physical_aval = core.physical_aval
+
+Axes = frozenset[Hashable]
+
+
+def live_local_devices() -> list[list[jax.Device]]:
+    """This process's devices, back end by back end. Starts no back end."""
+    if not xla_bridge.backends_are_initialized():
+        return []
+    return [backend.local_devices() for backend in xla_bridge.backends().values()]
+
+
+def tracks_variance() -> bool:
+    """Whether the enclosing `shard_map` has `check_vma` on."""
+    return config._check_vma.value
+
+
+def honours_invarying() -> bool:
+    """Whether `lax.all_gather(to="invarying")` transposes to a slice here."""
+    return tracks_variance() or _release(jax.__version__) < (0, 12)
+
+
+def axis_effects(axes: Iterable[Hashable]) -> set[Any]:
+    """The marks by which JAX knows the axes that a program uses. They order nothing."""
+    return {core.NamedAxisEffect(axis) for axis in axes}
+
+
+def with_variance(
+    aval: ShapedArray, varying: Axes, unreduced: Axes = frozenset(), reduced: Axes = frozenset()
+) -> ShapedArray:
+    kind = core.ManualAxisType(varying=varying, unreduced=unreduced, reduced=reduced)
+    return aval.update(manual_axis_type=kind)
+
+
+def with_shape(aval: ShapedArray, shape: Sequence[int]) -> ShapedArray:
+    """`aval` with another shape, and replicated over the mesh axes that are not manual."""
+    sharding = aval.sharding.update(spec=jax.P(*[None] * len(shape)))
+    return aval.update(shape=tuple(shape), sharding=sharding)
+
+
+def trace_unknown(trace: Any, function: Any, tracers: Sequence[Any]) -> Any:
+    """In a partial-evaluation rule: runs `function`, staging only what depends on unknowns."""
+    with core.set_current_trace(trace):
+        return function(*tracers)
+
+
+def trace_into(
+    ctx: Any, function: Any, avals: Sequence[Any], results: Sequence[Any], *values: Any
+) -> Sequence[Any]:
+    """In a lowering rule: lowers `function`, which is pure and returns a list."""
+    inner = ctx.replace(
+        primitive=None,
+        avals_in=[with_variance(aval, frozenset()) for aval in avals],
+        avals_out=[with_variance(aval, frozenset()) for aval in results],
+        tokens_in=mlir.TokenSet(),
+        tokens_out=None,
+    )
+    with config._check_vma(False):
+        return mlir.lower_fun(function, multiple_results=True)(inner, *values)

@@ -1,0 +1,126 @@
+"""From a primitive to its custom call."""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcoll import _carriers, _jax_compat, _runtime, _targets, _wire
+from jaxcoll._call import Call
+from jaxcoll._checks import show
+from jaxcoll._jax_compat import ShapedArray
+from jaxcoll._wire import Dense, Leaf, Messages, Pattern, Rows, Slices
+
+_LISTED_LEAVES = 4
+_LISTED_TREE = 80
+
+
+def _convert(ctx: Any, step: Any, value: Any, old: Any, new: Any, reduction: str | None) -> Any:
+    if old.dtype == new.dtype or _carriers.is_key(old.dtype) or _carriers.is_key(new.dtype):
+        return value
+    return _jax_compat.trace_into(
+        ctx, lambda x: [step(x, new.dtype, reduction)], [old], [new], value
+    )[0]
+
+
+def _identity(call: Call, pattern: Pattern, avals: Sequence[Any], details: str) -> dict[str, Any]:
+    """The attributes by which ranks compare a call, and by which errors name it."""
+    counted = isinstance(pattern, Rows | Slices)
+    types = [show(x) for x in avals]
+    listed = ", ".join(types[:_LISTED_LEAVES])
+    if len(types) > _LISTED_LEAVES:
+        listed += f" and {len(types) - _LISTED_LEAVES} more"
+    tree = call.tree and f"in {call.tree:.{_LISTED_TREE}}{'...' * (len(call.tree) > _LISTED_TREE)}"
+    roles = call.roles and f"[{', '.join(call.roles)}]"
+    description = " ".join(filter(None, [call.op, listed, tree, details, roles or ""]))
+
+    # The ranks of a counted call may hold different numbers of rows.
+    shapes = [(str(x.dtype), x.shape[counted:]) for x in avals]
+    meaning = repr((call.op, call.tree, call.roles, shapes, details)).encode()
+    digest = int.from_bytes(hashlib.blake2b(meaning, digest_size=7).digest()) + 1
+    return {
+        "description": description,
+        "source": call.source,
+        "meaning": digest if call.group.checks else 0,
+    }
+
+
+def _leaves(
+    pattern: Pattern, ctx: Any, sent: Sequence[Any], received: Sequence[Any], size: int
+) -> list[Leaf]:
+    if isinstance(pattern, Messages):
+        inputs = [Leaf(input_bytes=_wire.nbytes(x)) for x in sent]
+        return inputs + [Leaf(output_bytes=_wire.nbytes(y)) for y in received]
+    if isinstance(pattern, Dense):
+        axes = [(x.ndim, y.ndim) for x, y in zip(ctx.avals_in, ctx.avals_out, strict=False)]
+        return [pattern.leaf(*each, size) for each in zip(sent, received, axes, strict=False)]
+    fills = pattern.fills if isinstance(pattern, Rows) else [None] * len(sent)
+    return [_wire.counted_leaf(*each) for each in zip(sent, received, fills, strict=True)]
+
+
+def _lower_alone(ctx: Any, operands: Sequence[Any], pattern: Dense) -> Sequence[Any]:
+    def keep(*leaves: Array) -> list[Array]:
+        kept = [x.reshape(y.shape) for x, y in zip(leaves, ctx.avals_out, strict=True)]
+        return list(map(jnp.zeros_like, kept)) if pattern.sources == (-1,) else kept
+
+    return _jax_compat.trace_into(ctx, keep, ctx.avals_in, ctx.avals_out, *operands)
+
+
+def lower(
+    ctx: Any,
+    operands: Sequence[Any],
+    *,
+    platform: str,
+    call: Call,
+    pattern: Pattern,
+    details: str,
+    passed_on: int = 0,
+) -> Sequence[Any]:
+    """Emits the custom call for a primitive whose operands and results are in wire order.
+
+    `details` is the text of its static arguments, such as "root=0"; ranks must agree on it. The
+    last `passed_on` operands do not travel, and come back as the last results.
+    """
+    if isinstance(pattern, Dense) and call.group.size == 1 and call.group.same_program:
+        return _lower_alone(ctx, operands, pattern)
+    _runtime.prepare(platform)
+    reduction = pattern.reduction if isinstance(pattern, Dense) else None
+    own_results = len(ctx.avals_out) - passed_on
+    sent, received = _wire.leaf_counts(pattern, own_results)
+
+    # Index arrays and tallies are their own carriers.
+    operand_types = [_carriers.carrier(x, reduction) for x in ctx.avals_in]
+    result_types = [_carriers.carrier(y, reduction) for y in ctx.avals_out]
+    leaves = _leaves(pattern, ctx, operand_types[:sent], result_types[:received], call.group.size)
+    values = [
+        _convert(ctx, _carriers.load, *each, reduction)
+        for each in zip(operands, ctx.avals_in, operand_types, strict=True)
+    ]
+
+    stages = _targets.needs_staging(call.group, platform)
+    staging = _wire.staging_bytes(leaves, call.group.size) if stages else 0
+    kept = len(operands) - passed_on
+    aliases = {kept + i: own_results + 1 + i for i in range(passed_on)}
+    if isinstance(pattern, Slices):
+        aliases |= {kept - received + i: i for i in range(received)}
+    named = [] if isinstance(pattern, Messages) else ctx.avals_in[:sent]
+    attributes = {
+        **pattern.attributes(),
+        **_identity(call, pattern, named, details),
+        "size": call.group.size,
+        "leaves": leaves,
+    }
+    staged_types = list(result_types)
+    staged_types.insert(own_results, ShapedArray((staging,), np.uint8))
+    custom_call = _targets.CustomCall(
+        platform, call, pattern, values, operand_types, staged_types, aliases, attributes
+    )
+    results = list(_targets.emit(call.group, ctx, custom_call))
+    del results[own_results]
+    return [
+        _convert(ctx, _carriers.unload, *each, reduction)
+        for each in zip(results, result_types, ctx.avals_out, strict=True)
+    ]

@@ -1,0 +1,1 @@
+"""One module for each collective; `dense`, `reductions`, `counted` and `rows` are shared."""

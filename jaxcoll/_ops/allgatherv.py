@@ -1,0 +1,59 @@
+"""allgatherv: every rank gets a counted number of rows from each."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcoll import _call
+from jaxcoll._checks import show
+from jaxcoll._errors import UsageError
+from jaxcoll._group import IndexGroups
+from jaxcoll._ops import counted
+
+
+def allgatherv(
+    x: Any,
+    count: Any,
+    group: Any,
+    *,
+    capacity: int,
+    on_overflow: str = "raise",
+    fill_value: Any = 0,
+    axis_index_groups: IndexGroups = None,
+) -> tuple[Any, Array]:
+    """Packs each rank's first `count` rows into `capacity` rows, and returns `(rows, counts)`.
+
+    `count` may be traced. The other arguments are those of `alltoallv`.
+
+    >>> @jax.shard_map(mesh=mesh, in_specs=P("devices"), out_specs=P("devices"))
+    ... def f(x):
+    ...     rows, _ = jaxcoll.allgatherv(x, lax.axis_index("devices"), "devices", capacity=7)
+    ...     return rows[None]
+    >>> print(f(jnp.arange(12))[0])
+    [ 3  6  7  9 10 11  0]
+    """
+    call, leaves, tree = _call.begin("allgatherv", x, group, axis_index_groups)
+    counted.check_rows(leaves, call.op)
+    drop = counted.drops(on_overflow, call.op)
+    rows = counted.as_index(count, "count", call.op)
+    if rows.shape not in ((), (1,)):
+        raise UsageError(f"allgatherv: count is {show(rows)}. Pass this rank's own, as a scalar.")
+    if not drop:
+        counted.check_static_counts(count, "count", leaves, call.op)
+    size = call.group.size
+    indices = {
+        "send_counts": jnp.broadcast_to(rows, (size,)),
+        "send_offsets": jnp.zeros(size, np.int32),
+    }
+    return counted.exchange_rows(
+        leaves,
+        tree,
+        indices,
+        call,
+        capacity=capacity,
+        drop=drop,
+        fill_value=fill_value,
+        shared=True,
+    )

@@ -1,0 +1,68 @@
+"""barrier: no rank goes on until all have come."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcoll import _call, _jax_compat, _primitive
+from jaxcoll._call import Call
+from jaxcoll._group import IndexGroups
+from jaxcoll._jax_compat import ShapedArray
+from jaxcoll._wire import Dense
+
+
+def barrier(x: Any, group: Any, *, axis_index_groups: IndexGroups = None) -> Any:
+    """Returns `x`, once every rank has computed its own. Nothing of `x` is sent or compared.
+
+    On a mesh, use the result: a call whose result is unused is removed.
+
+    >>> @jax.shard_map(mesh=mesh, in_specs=P("devices"), out_specs=P("devices"))
+    ... def f(x):
+    ...     return jaxcoll.barrier(x, "devices")
+    >>> print(f(jnp.arange(4)))
+    [0 1 2 3]
+    """
+    call, leaves, tree = _call.begin("barrier", x, group, axis_index_groups)
+    return tree.unflatten(_wait(leaves, Call(call.group, call.op, call.source)))
+
+
+def _wait(leaves: Sequence[Array], call: Call) -> list[Array]:
+    # The ranks gather one byte, which makes the devices wait too, and not only their hosts.
+    return barrier_p.bind(jnp.zeros((), np.uint8), *leaves, call=call)[1:]
+
+
+def _abstract_eval(byte: ShapedArray, *leaves: ShapedArray, call: Call) -> list[ShapedArray]:
+    return [_jax_compat.with_shape(byte, [call.group.size]), *leaves]
+
+
+def _wire(byte: ShapedArray, *leaves: ShapedArray, call: Call) -> dict[str, Any]:
+    return {"pattern": Dense(concat=0), "details": "", "passed_on": len(leaves)}
+
+
+def _jvp(operands: Any, tangents: Any, *, call: Call) -> tuple[Any, Any]:
+    results = barrier_p.bind(*operands, call=call)
+    tangent = call.derived("tangent")
+    return results, _primitive.push_tangents(lambda xs: _wait(xs, tangent), tangents, results, call)
+
+
+def _transpose(cotangents: Any, *operands: Any, call: Call) -> list[Any]:
+    transpose = call.derived("transpose")
+    return _primitive.pull_cotangents(lambda xs: _wait(xs, transpose), cotangents, operands, call)
+
+
+def _batch(operands: Any, dims: Any, *, call: Call) -> tuple[Any, Any]:
+    byte = jnp.zeros((), np.uint8)
+    return barrier_p.bind(byte, *operands[1:], call=call), [None, *dims[1:]]
+
+
+barrier_p = _primitive.define(
+    "barrier",
+    abstract_eval=_abstract_eval,
+    wire=_wire,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=_batch,
+)

@@ -1,0 +1,107 @@
+"""The rules shared by collectives whose pieces have static sizes."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcoll import _jax_compat, _primitive, _variance
+from jaxcoll._call import Call
+from jaxcoll._errors import UsageError
+from jaxcoll._jax_compat import ShapedArray
+from jaxcoll._wire import Dense
+
+_SHOWN_CHARACTERS = 200
+
+
+@dataclasses.dataclass
+class DenseOp:
+    """A primitive that treats each leaf alike. Calling it types its operands and binds it.
+
+    Attributes:
+      pattern: from `call` and the other parameters to what goes over the wire.
+      check: the static checks of one leaf, given `call` and the other parameters.
+      transpose: from a list of cotangents, `call` and the other parameters to a list.
+      axes: the parameters that are axes of the leaves.
+      invariant: whether the result is the same on all ranks, given the other parameters.
+    """
+
+    name: str
+    pattern: Callable[..., Dense]
+    check: Callable[..., None]
+    transpose: Callable[..., Sequence[Array]]
+    axes: tuple[str, ...] = ()
+    invariant: Callable[..., bool] = lambda **_: False
+
+    def __post_init__(self) -> None:
+        self.primitive = _primitive.define(
+            self.name,
+            abstract_eval=self._abstract_eval,
+            wire=self._wire,
+            jvp=self._jvp,
+            transpose=self._transpose,
+            batch=self._batch,
+        )
+
+    def __call__(self, leaves: Sequence[Array], call: Call, **params: Any) -> list[Array]:
+        if not leaves and call.group.same_program:
+            return []
+        # Under `vmap` the shape rule only sees the leaves with their batch axis.
+        for leaf in leaves:
+            self.check(jax.typeof(leaf), call=call, **params)
+        typed = _variance.vary(leaves, call, sums=params.get("op") == "sum")
+        return self.primitive.bind(*typed, call=call, **params)
+
+    def _abstract_eval(self, *leaves: ShapedArray, call: Call, **params: Any) -> list[ShapedArray]:
+        pattern = self.pattern(call=call, **params)
+        results = []
+        for x in leaves:
+            self.check(x, call=call, **params)
+            y = _jax_compat.with_shape(x, pattern.shape(x.shape, call.group.size))
+            results.append(_variance.invariant(y, call) if self.invariant(**params) else y)
+        return results
+
+    def _wire(self, *_: ShapedArray, call: Call, **params: Any) -> dict[str, Any]:
+        details = " ".join(f"{name}={value}" for name, value in sorted(params.items()))
+        return {
+            "pattern": self.pattern(call=call, **params),
+            "details": details[:_SHOWN_CHARACTERS],
+        }
+
+    def _jvp(self, leaves: Any, tangents: Any, *, call: Call, **params: Any) -> tuple[Any, Any]:
+        def move(live: list[Array]) -> list[Array]:
+            _check_linear(call, params)
+            return self(live, call.derived("tangent"), **params)
+
+        results = self.primitive.bind(*leaves, call=call, **params)
+        return results, _primitive.push_tangents(move, tangents, results, call)
+
+    def _transpose(self, cotangents: Any, *leaves: Any, call: Call, **params: Any) -> list[Any]:
+        def move(live: list[Array]) -> Sequence[Array]:
+            _check_linear(call, params)
+            return self.transpose(live, call=call.derived("transpose"), **params)
+
+        return _primitive.pull_cotangents(move, cotangents, leaves, call)
+
+    def _batch(self, leaves: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
+        leaves = [
+            x[None] if dim is None else jnp.moveaxis(x, dim, 0)
+            for x, dim in zip(leaves, dims, strict=True)
+        ]
+        params |= {name: params[name] + 1 for name in self.axes if params[name] >= 0}
+        results = self.primitive.bind(*leaves, **params)
+        return (
+            [y[0] if dim is None else y for y, dim in zip(results, dims, strict=True)],
+            [None if dim is None else 0 for dim in dims],
+        )
+
+
+def _check_linear(call: Call, params: dict[str, Any]) -> None:
+    if params.get("op", "sum") != "sum":
+        raise UsageError(
+            f"{call.op}: op={params['op']!r} has no derivative; 'sum' and 'mean' do. Apply "
+            "lax.stop_gradient to x, or reduce the result of allgather."
+        )

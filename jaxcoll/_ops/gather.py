@@ -1,0 +1,60 @@
+"""gather: the root gets all ranks' values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array
+
+from jaxcoll import _call
+from jaxcoll._call import Call
+from jaxcoll._checks import (
+    check_axis,
+    check_rank,
+    static_int,
+)
+from jaxcoll._group import IndexGroups
+from jaxcoll._jax_compat import ShapedArray
+from jaxcoll._ops import scatter
+from jaxcoll._ops.dense import DenseOp
+from jaxcoll._wire import Dense
+
+
+def gather(
+    x: Any,
+    group: Any,
+    *,
+    root: int = 0,
+    axis: int = 0,
+    tiled: bool = False,
+    axis_index_groups: IndexGroups = None,
+) -> Any:
+    """As `allgather` on the root. The other ranks get zeros.
+
+    >>> @jax.shard_map(mesh=mesh, in_specs=P("devices"), out_specs=P("devices"))
+    ... def f(x):
+    ...     return jaxcoll.gather(x, "devices", root=1, tiled=True)[None]
+    >>> print(f(jnp.arange(1, 5)))
+    [[0 0 0 0]
+     [1 2 3 4]
+     [0 0 0 0]
+     [0 0 0 0]]
+    """
+    call, leaves, tree = _call.begin("gather", x, group, axis_index_groups)
+    root, axis = static_int(root, "root", call.op), static_int(axis, "axis", call.op)
+    return tree.unflatten(gather_op(leaves, call, root=root, axis=axis, tiled=bool(tiled)))
+
+
+def _pattern(*, call: Call, root: int, axis: int, tiled: bool) -> Dense:
+    return Dense("to_root", root, concat=axis, tiled=tiled)
+
+
+def _check(x: ShapedArray, *, call: Call, root: int, axis: int, tiled: bool) -> None:
+    check_rank(root, "root", call)
+    check_axis(x, axis, "axis", call, new=not tiled)
+
+
+def _transpose(cotangents: Sequence[Array], *, call: Call, **params: Any) -> Sequence[Array]:
+    return scatter.scatter_op(cotangents, call, **params)
+
+
+gather_op = DenseOp("gather", _pattern, _check, _transpose, axes=("axis",))

@@ -1,0 +1,49 @@
+"""reduce: the root gets the reduction of all ranks' values."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array
+
+from jaxcoll import _call, _variance
+from jaxcoll._call import Call
+from jaxcoll._checks import (
+    check_rank,
+    check_reduction,
+    static_int,
+)
+from jaxcoll._group import IndexGroups
+from jaxcoll._jax_compat import ShapedArray
+from jaxcoll._ops import broadcast, reductions
+from jaxcoll._ops.dense import DenseOp
+from jaxcoll._wire import Dense
+
+
+def reduce(
+    x: Any, group: Any, *, root: int = 0, op: str = "sum", axis_index_groups: IndexGroups = None
+) -> Any:
+    """As `allreduce` on the root. The other ranks get zeros.
+
+    >>> @jax.shard_map(mesh=mesh, in_specs=P("devices"), out_specs=P("devices"))
+    ... def f(x):
+    ...     return jaxcoll.reduce(x, "devices", root=1)
+    >>> print(f(jnp.arange(4)))
+    [0 6 0 0]
+    """
+    call, leaves, tree = _call.begin("reduce", x, group, axis_index_groups)
+    root = static_int(root, "root", call.op)
+    return tree.unflatten(reductions.reduce_with(reduce_op, leaves, call, op, root=root))
+
+
+def _check(x: ShapedArray, *, call: Call, op: str, root: int) -> None:
+    check_rank(root, "root", call)
+    check_reduction(x, op, call)
+
+
+def _transpose(cotangents: Sequence[Array], *, call: Call, op: str, root: int) -> Sequence[Array]:
+    return _variance.vary(broadcast.broadcast_op(cotangents, call, root=root), call)
+
+
+reduce_op = DenseOp(
+    "reduce", lambda *, call, op, root: Dense("to_root", root, reduction=op), _check, _transpose
+)

@@ -1,0 +1,68 @@
+"""reducescatter: each rank gets its piece of the reduction."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array
+
+from jaxcoll import _call
+from jaxcoll._call import Call
+from jaxcoll._checks import (
+    check_reduction,
+    check_split,
+    static_int,
+)
+from jaxcoll._group import IndexGroups
+from jaxcoll._jax_compat import ShapedArray
+from jaxcoll._ops import allgather, reductions
+from jaxcoll._ops.dense import DenseOp
+from jaxcoll._wire import Dense
+
+
+def reducescatter(
+    x: Any,
+    group: Any,
+    *,
+    scatter_dimension: int = 0,
+    tiled: bool = False,
+    op: str = "sum",
+    axis_index_groups: IndexGroups = None,
+) -> Any:
+    """As `allreduce`, but rank j gets only piece j along `scatter_dimension`.
+
+    Unless `tiled`, that axis has one entry for each rank, and is removed.
+
+    >>> @jax.shard_map(mesh=mesh, in_specs=P("devices"), out_specs=P("devices"))
+    ... def f(x):
+    ...     return jaxcoll.reducescatter(x, "devices", tiled=True)
+    >>> print(f(jnp.arange(16)))
+    [24 28 32 36]
+    """
+    call, leaves, tree = _call.begin("reducescatter", x, group, axis_index_groups)
+    axis = static_int(scatter_dimension, "scatter_dimension", call.op)
+    results = reductions.reduce_with(
+        reducescatter_op, leaves, call, op, scatter_dimension=axis, tiled=bool(tiled)
+    )
+    return tree.unflatten(results)
+
+
+def _pattern(*, call: Call, op: str, scatter_dimension: int, tiled: bool) -> Dense:
+    return Dense(split=scatter_dimension, tiled=tiled, reduction=op)
+
+
+def _check(x: ShapedArray, *, call: Call, op: str, scatter_dimension: int, tiled: bool) -> None:
+    check_split(x, scatter_dimension, "scatter_dimension", call, tiled=tiled)
+    check_reduction(x, op, call)
+
+
+def _transpose(
+    cotangents: Sequence[Array], *, call: Call, op: str, scatter_dimension: int, tiled: bool
+) -> Sequence[Array]:
+    return allgather.allgather_op(
+        cotangents, call, axis=scatter_dimension, tiled=tiled, to="varying"
+    )
+
+
+reducescatter_op = DenseOp(
+    "reducescatter", _pattern, _check, _transpose, axes=("scatter_dimension",)
+)

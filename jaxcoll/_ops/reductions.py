@@ -1,0 +1,57 @@
+"""What allreduce, reduce and reducescatter do around the reductions that transports have."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcoll._call import Call
+from jaxcoll._checks import REDUCTIONS, check_choice, check_reduction
+from jaxcoll._ops import allgather
+from jaxcoll._ops.dense import DenseOp
+
+
+def reduce_with(
+    reducer: DenseOp, leaves: Sequence[Array], call: Call, op: str, **params: Any
+) -> list[Array]:
+    check_choice(op, REDUCTIONS, "op", call.op)
+    for leaf in leaves:
+        check_reduction(jax.typeof(leaf), op, call)
+    if op == "mean":
+        return _mean(reducer, leaves, call, **params)
+    if op in ("sum", "prod"):
+        # As in `lax.psum`, booleans are counted.
+        leaves = [x.astype(np.int32) if x.dtype == np.bool_ else x for x in leaves]
+    if op == "prod" and any(jnp.iscomplexobj(x) for x in leaves):
+        return _complex_product(reducer, leaves, call, **params)
+    return reducer(leaves, call, op=op, **params)
+
+
+def _mean(reducer: DenseOp, leaves: Sequence[Array], call: Call, **params: Any) -> list[Array]:
+    """Integers and the narrowest floats are widened first, since their sums overflow."""
+    dtypes = [x.dtype if jnp.issubdtype(x.dtype, np.inexact) else _float_for(x) for x in leaves]
+    wide = [
+        x.astype(dtype if dtype.itemsize > 1 else np.float32)
+        for x, dtype in zip(leaves, dtypes, strict=True)
+    ]
+    sums = reducer(wide, call.averaged(), op="sum", **params)
+    return [(x / call.group.size).astype(dtype) for x, dtype in zip(sums, dtypes, strict=True)]
+
+
+def _float_for(x: Array) -> np.dtype:
+    return np.dtype(np.float64 if x.dtype.itemsize == 8 else np.float32)
+
+
+def _complex_product(
+    reducer: DenseOp, leaves: Sequence[Array], call: Call, **params: Any
+) -> list[Array]:
+    """No transport multiplies complex numbers. So rank 0 does, and the others add zeros."""
+    for leaf in leaves:
+        reducer.check(jax.typeof(leaf), call=call, op="sum", **params)
+    factors = allgather.allgather_op(leaves, call, axis=0, tiled=False, to="varying")
+    first = call.group.rank() == 0
+    terms = [jnp.where(first, jnp.prod(x, 0, x.dtype), jnp.zeros((), x.dtype)) for x in factors]
+    return reducer(terms, call, op="sum", **params)

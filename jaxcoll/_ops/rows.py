@@ -1,0 +1,167 @@
+"""The primitive behind alltoallv and allgatherv: one counted run of rows for each pair.
+
+Operands: the leaves, then the index arrays that `spec.slots` names. Results: the leaves, then the
+four `Tallies`.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcoll import _jax_compat, _primitive, _variance
+from jaxcoll._call import Call
+from jaxcoll._checks import show
+from jaxcoll._errors import UsageError
+from jaxcoll._jax_compat import ShapedArray
+from jaxcoll._wire import SLOTS, Rows
+
+MAX_ROWS = 2**32 - 1
+
+
+class Tallies(NamedTuple):
+    """What moved in the end, for each peer."""
+
+    send_counts: Array
+    send_offsets: Array
+    recv_counts: Array
+    recv_offsets: Array
+
+
+def move_rows(
+    leaves: Sequence[Array], indices: Sequence[Array], call: Call, spec: Rows, *, shared: bool
+) -> tuple[list[Array], Tallies]:
+    """`shared` says that every peer's run starts at row 0."""
+    operands = [*leaves, *indices]
+    _abstract_eval(*map(jax.typeof, operands), call=call, spec=spec, shared=shared)
+    typed = _variance.vary_together(operands, call, like=indices)
+    results = rows_p.bind(*typed, call=call, spec=spec, shared=shared)
+    return results[: len(leaves)], Tallies(*results[len(leaves) :])
+
+
+def check_leaves(leaves: Sequence[Any], op: str) -> None:
+    if any(x.ndim == 0 for x in leaves) or len({x.shape[0] for x in leaves}) > 1:
+        raise UsageError(
+            f"{op}: x needs a leading axis of rows, of one length in all its leaves, but it holds "
+            f"{', '.join(map(show, leaves)):.300}. Reshape or pad them, or make separate calls."
+        )
+
+
+def _abstract_eval(*avals: ShapedArray, call: Call, spec: Rows, shared: bool) -> list[ShapedArray]:
+    leaves, indices = avals[: len(spec.fills)], avals[len(spec.fills) :]
+    size = call.group.size
+    check_leaves(leaves, call.op)
+    for name, rows in [("len(x)", spec.input_rows), ("capacity", spec.output_rows)]:
+        if not 0 <= rows <= MAX_ROWS:
+            way_out = "Use fewer, wider rows." if rows > 0 else "Use 0 or more."
+            raise UsageError(f"{call.op}: {name}={rows} is not from 0 to 2**32 - 1. {way_out}")
+    for name, index in zip(spec.slots, indices, strict=True):
+        if index.shape != (size,) or not jnp.issubdtype(index.dtype, np.integer):
+            raise UsageError(
+                f"{call.op}: {name} is {show(index)}, but it must hold one integer for each of "
+                f"the {size} ranks of {call.group.name}."
+            )
+    tally = _jax_compat.with_shape(indices[0], [size]).update(weak_type=False)
+    return [
+        *(_jax_compat.with_shape(x, [spec.output_rows, *x.shape[1:]]) for x in leaves),
+        *(tally.update(dtype=np.dtype(dtype)) for dtype in [np.int32, np.uint32] * 2),
+    ]
+
+
+def _wire(*_: ShapedArray, call: Call, spec: Rows, shared: bool) -> dict[str, Any]:
+    repeats = spec.slots == SLOTS
+    details = "" if repeats else f"on_overflow={'drop' if spec.drops else 'raise'}"
+    return {"pattern": spec, "details": details}
+
+
+def _repeat(
+    leaves: Sequence[Array], tallies: Tallies, call: Call, spec: Rows, shared: bool
+) -> list[Array]:
+    """Moves other leaves as an earlier call did. Its tallies need no second check."""
+    again = Rows(spec.input_rows, spec.output_rows, SLOTS, True, (b"\0",) * len(leaves))
+    return move_rows(leaves, tallies, call, again, shared=shared)[0]
+
+
+def _tally(indices: Sequence[Array], call: Call, spec: Rows, shared: bool) -> Tallies:
+    if spec.slots == SLOTS:
+        return Tallies(*indices)
+    return move_rows([], indices, call, dataclasses.replace(spec, fills=()), shared=shared)[1]
+
+
+def _jvp(operands: Any, tangents: Any, *, call: Call, spec: Rows, shared: bool) -> tuple[Any, Any]:
+    count = len(spec.fills)
+    results = rows_p.bind(*operands, call=call, spec=spec, shared=shared)
+    tallies = Tallies(*(operands if spec.slots == SLOTS else results)[count:])
+
+    def move(live: list[Array]) -> list[Array]:
+        return _repeat(live, tallies, call.derived("tangent"), spec, shared)
+
+    return results, _primitive.push_tangents(move, tangents[:count], results, call)
+
+
+def _transpose(cotangents: Any, *operands: Any, call: Call, spec: Rows, shared: bool) -> list[Any]:
+    count, size, rows = len(spec.fills), call.group.size, spec.input_rows
+    call = call.derived("transpose")
+
+    def move_back(live: list[Array]) -> list[Array]:
+        there = _tally(operands[count:], call, spec, shared)
+        back = Tallies(there.recv_counts, there.recv_offsets, there.send_counts, there.send_offsets)
+        reverse = dataclasses.replace(spec, input_rows=spec.output_rows, output_rows=rows)
+        if not shared:
+            return _repeat(live, back, call, reverse, shared=False)
+        # Each peer has a cotangent for the same rows: they arrive side by side, and are summed.
+        back = back._replace(recv_offsets=jnp.asarray(np.arange(size) * rows, np.uint32))
+        reverse = dataclasses.replace(reverse, output_rows=size * rows)
+        parts = _repeat(live, back, call, reverse, shared=False)
+        return [x.reshape(size, rows, *x.shape[1:]).sum(0, x.dtype) for x in parts]
+
+    pulled = _primitive.pull_cotangents(move_back, cotangents[:count], operands[:count], call)
+    return pulled + [None] * len(spec.slots)
+
+
+def _batch(operands: Any, dims: Any, *, spec: Rows, **params: Any) -> tuple[Any, Any]:
+    count = len(spec.fills)
+    bind = functools.partial(rows_p.bind, spec=spec, **params)
+    if all(dim is None for dim in dims[count:]):
+        # The batch becomes part of each row.
+        moved = [
+            x if dim is None else jnp.moveaxis(x, dim, 1)
+            for x, dim in zip(operands, dims, strict=True)
+        ]
+        return bind(*moved), [None if dim is None else 1 for dim in dims[:count]] + [None] * 4
+
+    def one_call(elements: dict[int, Array]) -> list[Array]:
+        return bind(*(elements.get(i, x) for i, x in enumerate(operands)))
+
+    batched = {
+        i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None
+    }
+    return lax.map(one_call, batched), [0] * (count + 4)
+
+
+def _partial_eval(trace: Any, *tracers: Any, call: Call, spec: Rows, shared: bool) -> Any:
+    """Keeps the counts known when only the leaves are not, as in `linear_transpose`."""
+    count = len(spec.fills)
+    tracers = tuple(map(trace.to_jaxpr_tracer, tracers))
+    known = [tracer.is_known() for tracer in tracers]
+    params = {"call": call, "spec": spec, "shared": shared}
+    if all(known) or not all(known[count:]) or spec.slots == SLOTS or not call.group.same_program:
+        return trace.default_process_primitive(rows_p, tracers, params)
+
+    def split(*operands: Array) -> list[Array]:
+        tallies = _tally(operands[count:], call, spec, shared)
+        again = dataclasses.replace(spec, slots=SLOTS, drops=True)
+        return [*move_rows(operands[:count], tallies, call, again, shared=shared)[0], *tallies]
+
+    return _jax_compat.trace_unknown(trace, split, tracers)
+
+
+rows_p = _primitive.define(
+    "rows", abstract_eval=_abstract_eval, wire=_wire, jvp=_jvp, transpose=_transpose, batch=_batch
+)
+_jax_compat.pe.custom_partial_eval_rules[rows_p] = _partial_eval

@@ -1,0 +1,60 @@
+"""scatter: each rank gets its piece of the root's value."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from jax import Array
+
+from jaxcoll import _call
+from jaxcoll._call import Call
+from jaxcoll._checks import (
+    check_rank,
+    check_split,
+    static_int,
+)
+from jaxcoll._group import IndexGroups
+from jaxcoll._jax_compat import ShapedArray
+from jaxcoll._ops import gather
+from jaxcoll._ops.dense import DenseOp
+from jaxcoll._wire import Dense
+
+
+def scatter(
+    x: Any,
+    group: Any,
+    *,
+    root: int = 0,
+    axis: int = 0,
+    tiled: bool = False,
+    axis_index_groups: IndexGroups = None,
+) -> Any:
+    """Cuts the root's `x` along `axis`, and gives piece j to rank j.
+
+    The others pass an `x` of the same shapes and dtypes. Unless `tiled`, `axis` has one entry for
+    each rank, and is removed.
+
+    >>> @jax.shard_map(mesh=mesh, in_specs=P("devices"), out_specs=P("devices"))
+    ... def f(x):
+    ...     return jaxcoll.scatter(x, "devices", root=1, tiled=True)
+    >>> print(f(jnp.arange(16)))
+    [4 5 6 7]
+    """
+    call, leaves, tree = _call.begin("scatter", x, group, axis_index_groups)
+    root, axis = static_int(root, "root", call.op), static_int(axis, "axis", call.op)
+    return tree.unflatten(scatter_op(leaves, call, root=root, axis=axis, tiled=bool(tiled)))
+
+
+def _pattern(*, call: Call, root: int, axis: int, tiled: bool) -> Dense:
+    return Dense("from_root", root, split=axis, tiled=tiled)
+
+
+def _check(x: ShapedArray, *, call: Call, root: int, axis: int, tiled: bool) -> None:
+    check_rank(root, "root", call)
+    check_split(x, axis, "axis", call, tiled=tiled)
+
+
+def _transpose(cotangents: Sequence[Array], *, call: Call, **params: Any) -> Sequence[Array]:
+    return gather.gather_op(cotangents, call, **params)
+
+
+scatter_op = DenseOp("scatter", _pattern, _check, _transpose, axes=("axis",))

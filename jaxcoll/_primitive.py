@@ -1,0 +1,102 @@
+"""What every collective's primitive repeats. Its operands begin with the leaves of one pytree."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcoll import _jax_compat, _lowering
+from jaxcoll._call import Call
+from jaxcoll._jax_compat import Primitive, ad, mlir
+
+
+def define(
+    name: str,
+    *,
+    abstract_eval: Callable[..., Sequence[Any]],
+    wire: Callable[..., dict[str, Any]],
+    jvp: Callable[..., Any],
+    transpose: Callable[..., Any],
+    batch: Callable[..., Any],
+) -> Primitive:
+    """A primitive with the parameter `call`, and with a list of results.
+
+    `wire` takes what `abstract_eval` takes, and returns the keywords for `_lowering.lower`.
+    `batch` is only called if some operand is batched.
+    """
+    primitive = Primitive(f"jaxcoll_{name}")
+    primitive.multiple_results = True
+
+    def typed(*avals: Any, call: Call, **params: Any) -> tuple[Sequence[Any], set[Any]]:
+        return abstract_eval(*avals, call=call, **params), call.group.effects
+
+    def batched(_: Any, operands: Any, dims: Any, **params: Any) -> Any:
+        if any(dim is not None for dim in dims):
+            return batch(operands, dims, **params)
+        results = primitive.bind(*operands, **params)
+        return results, [None] * len(results)
+
+    def lower(ctx: Any, *operands: Any, platform: str, call: Call, **params: Any) -> Any:
+        keywords = wire(*ctx.avals_in, call=call, **params)
+        return _lowering.lower(ctx, operands, platform=platform, call=call, **keywords)
+
+    primitive.def_impl(functools.partial(_jax_compat.apply_primitive, primitive))
+    primitive.def_effectful_abstract_eval(typed)
+    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_transposes[primitive] = transpose
+    _jax_compat.batching.fancy_primitive_batchers[primitive] = batched
+    for platform in ("cpu", "cuda"):
+        mlir.register_lowering(primitive, functools.partial(lower, platform=platform), platform)
+    return primitive
+
+
+def _is_inexact(value: Any) -> bool:
+    aval = value.aval if type(value) is ad.Zero else jax.typeof(value)
+    return jnp.issubdtype(aval.dtype, np.inexact)
+
+
+def _map_live(
+    move: Callable[[list[Array]], Sequence[Array]],
+    values: Sequence[Any],
+    wanted: Sequence[bool],
+    call: Call,
+) -> list[Array | None]:
+    # Ranks with different programs may know different values to be zero, and must still agree.
+    live = [
+        i
+        for i, value in enumerate(values)
+        if _is_inexact(value)
+        and (not call.group.same_program or (wanted[i] and type(value) is not ad.Zero))
+    ]
+    moved = move([ad.instantiate_zeros(values[i]) for i in live]) if live else []
+    by_index = dict(zip(live, moved, strict=True))
+    return [by_index.get(i) if wanted[i] else None for i in range(len(values))]
+
+
+def push_tangents(
+    move: Callable[[list[Array]], Sequence[Array]],
+    tangents: Sequence[Any],
+    results: Sequence[Array],
+    call: Call,
+) -> list[Any]:
+    """The tangents of `results`, from one `move` of those leaves' tangents that need it."""
+    moved = _map_live(move, tangents, [True] * len(tangents), call)
+    moved += [None] * (len(results) - len(moved))
+    return [
+        ad.Zero(jax.typeof(result).to_tangent_aval()) if tangent is None else tangent
+        for tangent, result in zip(moved, results, strict=True)
+    ]
+
+
+def pull_cotangents(
+    move: Callable[[list[Array]], Sequence[Array]],
+    cotangents: Sequence[Any],
+    leaves: Sequence[Any],
+    call: Call,
+) -> list[Array | None]:
+    """The cotangents of `leaves`, from one `move` of those cotangents that need it."""
+    return _map_live(move, cotangents, list(map(ad.is_undefined_primal, leaves)), call)

@@ -1,0 +1,39 @@
+"""Connects the C++ core to JAX and to this process."""
+
+import functools
+import glob
+import os
+import signal
+import sys
+
+import jax
+
+from jaxcoll import _config, _core, _log
+
+# Where NVIDIA's wheels put each library, below a folder of `sys.path`.
+_WHEEL_LIBRARIES = {
+    "NCCL": "nvidia/nccl/lib/libnccl.so.2",
+    "NVRTC": "nvidia/*/lib/libnvrtc.so.[0-9][0-9]",
+}
+
+
+@functools.cache
+def _register(platform: str) -> None:
+    for name, target_platform, handlers, state in _core.targets():
+        if target_platform.lower() == platform:
+            jax.ffi.register_ffi_type(f"{name}_state", state, platform=target_platform)
+            jax.ffi.register_ffi_target(name, handlers, platform=target_platform)
+    if platform == "cuda":
+        for key, pattern in _WHEEL_LIBRARIES.items():
+            patterns = [os.path.join(glob.escape(folder), pattern) for folder in sys.path]
+            _core.set_library_paths(key, [path for one in patterns for path in glob.glob(one)])
+
+
+def prepare(platform: str) -> None:
+    """Readies the process for calls on "cpu" or "cuda". Importing jaxcoll does none of this."""
+    _config.settings()
+    _log.start()
+    _register(platform)
+    # A program with a handler of its own decides by itself what Ctrl-C means.
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        _core.watch_interrupts()

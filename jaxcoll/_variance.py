@@ -1,0 +1,112 @@
+"""Casts between the types that `shard_map` gives values under `check_vma`. They move no data.
+
+JAX's own cast to varying transposes to `lax.psum`. Ours transposes to our allreduce.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxcoll import _jax_compat
+from jaxcoll._call import Call
+from jaxcoll._errors import UsageError
+from jaxcoll._jax_compat import Axes, Primitive, ShapedArray, ad, batching, mlir
+
+# Its transpose is registered with allreduce.
+vary_p = Primitive("jaxcoll_vary")
+vary_p.multiple_results = True
+_retype_p = Primitive("jaxcoll_retype")
+
+
+def _retyped(x: ShapedArray, axes: Axes, kind: str) -> ShapedArray:
+    kinds = {name: getattr(x.mat, name) - axes for name in ("varying", "unreduced", "reduced")}
+    if kind != "invariant":
+        kinds[kind] |= axes
+    return _jax_compat.with_variance(x, **kinds)
+
+
+def invariant(x: ShapedArray, call: Call) -> ShapedArray:
+    """The type of a result that is the same on all ranks."""
+    if not call.group.proves_invariance:
+        return x
+    return _retyped(x, frozenset(call.group.axes), "invariant")
+
+
+def vary(leaves: Sequence[Array], call: Call, *, sums: bool = False) -> list[Array]:
+    """Types `leaves` as varying over the group. A call that `sums` also takes unreduced ones."""
+    leaves = list(leaves)
+    if not call.group.axes or not _jax_compat.tracks_variance():
+        return leaves
+    own = frozenset(call.group.axes)
+    lacking: dict[Axes, list[int]] = {}
+    for i, leaf in enumerate(leaves):
+        kind = jax.typeof(leaf).mat
+        if kind.unreduced & own and not sums:
+            raise UsageError(
+                f"{call.op}: x is unreduced over {call.group.name}. Sum it first, with allreduce "
+                "or reducescatter."
+            )
+        for name in ("unreduced", "reduced"):
+            if axes := getattr(kind, name) & own:
+                leaves[i] = retype(leaves[i], axes, name, "varying")
+        if axes := own - kind.varying - kind.unreduced - kind.reduced:
+            lacking.setdefault(axes, []).append(i)
+    for axes, indices in lacking.items():
+        ordered = tuple(axis for axis in call.group.axes if axis in axes)
+        cast = vary_p.bind(*(leaves[i] for i in indices), call=call, axes=ordered)
+        for i, leaf in zip(indices, cast, strict=True):
+            leaves[i] = leaf
+    return leaves
+
+
+def vary_together(arrays: Sequence[Array], call: Call, like: Sequence[Array]) -> list[Array]:
+    """As `vary`, and also over the other axes that any of `like` varies over."""
+    arrays = vary(arrays, call)
+    axes = frozenset().union(*(jax.typeof(array).mat.varying for array in like))
+    for i, array in enumerate(arrays):
+        if lacking := axes - jax.typeof(array).mat.varying:
+            arrays[i] = jax.lax.pcast(array, tuple(lacking), to="varying")
+    return arrays
+
+
+def retype(x: Array, axes: Axes, old: str, new: str) -> Array:
+    """Between "varying" and either "reduced" or "unreduced"."""
+    return _retype_p.bind(x, axes=axes, old=old, new=new)
+
+
+def _vary_jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
+    results = vary_p.bind(*primals, **params)
+    live = iter(vary_p.bind(*(t for t in tangents if type(t) is not ad.Zero), **params))
+    return results, [
+        ad.Zero(jax.typeof(result).to_tangent_aval()) if type(tangent) is ad.Zero else next(live)
+        for result, tangent in zip(results, tangents, strict=True)
+    ]
+
+
+def _retype_transpose(cotangent: Array, x: Any, *, axes: Axes, old: str, new: str) -> list[Array]:
+    dual = {"varying": "varying", "reduced": "unreduced", "unreduced": "reduced"}
+    return [retype(cotangent, axes, dual[new], dual[old])]
+
+
+vary_p.def_abstract_eval(
+    lambda *leaves, call, axes: [_retyped(x, frozenset(axes), "varying") for x in leaves]
+)
+vary_p.def_impl(lambda *leaves, **_: leaves)
+ad.primitive_jvps[vary_p] = _vary_jvp
+
+_retype_p.def_abstract_eval(lambda x, *, axes, old, new: _retyped(x, axes, new))
+_retype_p.def_impl(lambda x, **_: x)
+ad.deflinear2(_retype_p, _retype_transpose)
+
+batching.fancy_primitive_batchers[vary_p] = lambda _, leaves, dims, **params: (
+    vary_p.bind(*leaves, **params),
+    dims,
+)
+batching.fancy_primitive_batchers[_retype_p] = lambda _, leaves, dims, **params: (
+    _retype_p.bind(*leaves, **params),
+    dims[0],
+)
+for _primitive in (vary_p, _retype_p):
+    mlir.register_lowering(_primitive, lambda ctx, *leaves, **_: leaves)
