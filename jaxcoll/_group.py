@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Hashable, Sequence
@@ -45,6 +46,9 @@ class Group(abc.ABC):
 
     @abc.abstractmethod
     def rank(self) -> Array | int: ...
+
+    def run_eagerly(self, primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> Any:
+        return _jax_compat.apply_primitive(primitive, *operands, **params)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -133,6 +137,7 @@ def _subgroups(
     return subgroups
 
 
+@functools.singledispatch
 def resolve(group: Any, op: str, index_groups: IndexGroups = None) -> Group:
     """What the user passed as `group`."""
     axes = tuple(group) if isinstance(group, tuple | list) else (group,)

@@ -3,12 +3,15 @@
 # The versions are checked before the imports that depend on them.
 # ruff: noqa: E402
 
+import contextlib
+import functools
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
 import jaxlib
+import numpy as np
 
 from jaxcoll import _core
 
@@ -28,17 +31,21 @@ if _release(jaxlib.__version__) < _release(_core.BUILT_WITH_JAXLIB):
         f"installed jaxlib {jaxlib.__version__} refuses. Upgrade jax, or reinstall jaxcoll."
     )
 
-from jax._src import config, core, dispatch, xla_bridge
+from jax._src import config, core, dispatch, effects, xla_bridge
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
+from jax._src.lax.control_flow import loops
 from jax._src.lib.mlir.dialects import hlo
 
 __all__ = ["ad", "batching", "hlo", "mlir", "pe"]
 
+Effect = effects.Effect
 Primitive = core.Primitive
 ShapedArray = core.ShapedArray
 apply_primitive = dispatch.apply_primitive
+is_eager = core.trace_state_clean
 physical_aval = core.physical_aval
+token_type = core.abstract_token
 
 Axes = frozenset[Hashable]
 
@@ -97,3 +104,95 @@ def trace_into(
     )
     with config._check_vma(False):
         return mlir.lower_fun(function, multiple_results=True)(inner, *values)
+
+
+def device_count(ctx: Any) -> int:
+    """In a lowering rule: how many devices run the program."""
+    context = ctx.module_context.axis_context
+    return context.mesh.size if hasattr(context, "mesh") else context.num_devices
+
+
+def outside_contexts() -> contextlib.AbstractContextManager[Any]:
+    """Suspends `jax.disable_jit` and `jax.set_mesh`, at no cost where neither is in force."""
+    if config.disable_jit.value or not jax.sharding.get_abstract_mesh().empty:
+        return _plain_jit()
+    return contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def _plain_jit() -> Iterator[None]:
+    with jax.disable_jit(False), jax.set_mesh(None):
+        yield
+
+
+def declare_ordered(kind: type[Effect], before_dispatch: Callable[[Any], None]) -> None:
+    """Makes `kind` an ordered effect that no transformation drops or moves out of a loop.
+
+    Its programs start from a fresh token, so `before_dispatch` has to order them. JAX has no hooks
+    for this, and so three of its functions are wrapped. They act as before on other effects.
+    """
+    for allowed in (
+        effects.ordered_effects,
+        effects.shardable_ordered_effects,  # So that the lowering is reached, and can refuse.
+        effects.lowerable_effects,
+        effects.control_flow_allowed_effects,
+        effects.custom_derivatives_allowed_effects,
+        effects.remat_allowed_effects,
+        effects.partial_eval_kept_effects,
+    ):
+        allowed.add_type(kind)
+    tokens = dispatch.RuntimeTokenSet
+
+    @_wraps(tokens, "get_token_input")
+    def get_token_input(original: Any, self: Any, effect: Any, devices: Any) -> Any:
+        if not isinstance(effect, kind):
+            return original(self, effect, devices)
+        before_dispatch(effect)
+        return _fresh_token(devices[0])
+
+    @_wraps(tokens, "block_until_ready")
+    def block_until_ready(original: Any, self: Any) -> None:
+        # In jax 0.10 a failed token would stay, and fail every later `jax.effects_barrier`.
+        for effect in pending_effects(kind):
+            finish_last_program(effect)
+        original(self)
+
+    @_wraps(loops, "_scan_known_hoisting")
+    def hoist(original: Any, body: Any, consts: Any, residuals: int, *more: Any) -> Any:
+        if any(isinstance(effect, kind) for effect in body.effects):
+            return body, consts, [False] * residuals, []
+        return original(body, consts, residuals, *more)
+
+
+def _wraps(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
+    def install(wrapper: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+        setattr(owner, name, functools.wraps(original)(lambda *a, **k: wrapper(original, *a, **k)))
+
+    return install
+
+
+@functools.cache
+def _fresh_token(device: jax.Device) -> Any:
+    with core.eval_context():
+        return core.Token(jax.device_put(np.zeros(0, np.bool_), device))
+
+
+def pending_effects(kind: type[Effect]) -> list[Effect]:
+    """The effects for which this thread has dispatched a program that it has not waited for."""
+    return [effect for effect in dispatch.runtime_tokens.current_tokens if isinstance(effect, kind)]
+
+
+def finish_last_program(effect: Effect) -> None:
+    """Waits for this thread's last program with `effect`. Its error is raised once only."""
+    tokens = dispatch.runtime_tokens
+    if (token := tokens.current_tokens.get(effect)) is None:
+        return
+    try:
+        token.block_until_ready()
+    except jax.errors.JaxRuntimeError:
+        del tokens.current_tokens[effect]
+        for device in token._buf.devices():
+            tokens.output_runtime_tokens.pop(device, None)
+        raise
+    del tokens.current_tokens[effect]

@@ -1,6 +1,8 @@
 """What every collective's primitive repeats. Its operands begin with the leaves of one pytree."""
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +14,8 @@ from jax import Array
 from jaxcoll import _jax_compat, _lowering
 from jaxcoll._call import Call
 from jaxcoll._jax_compat import Primitive, ad, mlir
+
+_DIFFERENTIATED = "differentiated"
 
 
 def define(
@@ -40,18 +44,35 @@ def define(
         results = primitive.bind(*operands, **params)
         return results, [None] * len(results)
 
-    def lower(ctx: Any, *operands: Any, platform: str, call: Call, **params: Any) -> Any:
+    def lower(ctx: Any, *operands: Any, platform: Any, call: Call, **params: Any) -> Any:
+        call = _as_shown(call)
         keywords = wire(*ctx.avals_in, call=call, **params)
         return _lowering.lower(ctx, operands, platform=platform, call=call, **keywords)
 
-    primitive.def_impl(functools.partial(_jax_compat.apply_primitive, primitive))
+    def differentiated(operands: Any, tangents: Any, *, call: Call, **params: Any) -> Any:
+        # A rank that passed a placeholder then fails to match at once, in the forward pass. It
+        # would otherwise leave its peers waiting in the backward one.
+        if not call.group.same_program:
+            call = call.derived(_DIFFERENTIATED)
+        return jvp(operands, tangents, call=call, **params)
+
+    primitive.def_impl(
+        lambda *xs, **params: params["call"].group.run_eagerly(primitive, xs, params)
+    )
     primitive.def_effectful_abstract_eval(typed)
-    ad.primitive_jvps[primitive] = jvp
+    ad.primitive_jvps[primitive] = differentiated
     ad.primitive_transposes[primitive] = transpose
     _jax_compat.batching.fancy_primitive_batchers[primitive] = batched
-    for platform in ("cpu", "cuda"):
+    for platform in ("cpu", "cuda", None):
         mlir.register_lowering(primitive, functools.partial(lower, platform=platform), platform)
     return primitive
+
+
+def _as_shown(call: Call) -> Call:
+    """That a call is a tangent says already that its primal is differentiated."""
+    pairs = itertools.pairwise([*call.roles, None])
+    roles = tuple(role for role, after in pairs if (role, after) != (_DIFFERENTIATED, "tangent"))
+    return dataclasses.replace(call, roles=roles)
 
 
 def _is_inexact(value: Any) -> bool:

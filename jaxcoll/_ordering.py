@@ -1,0 +1,63 @@
+"""Program order for calls on communicators, whose ranks may run different programs.
+
+Within a program an ordered effect keeps each call and its place. Between programs, each waits for
+the one before, but does not inherit its error: whether a rank has seen that error by then depends
+on timing, and all ranks must make the same calls.
+"""
+
+import atexit
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+
+from jaxcoll import _failures, _jax_compat
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceOrder(_jax_compat.Effect):
+    """One for each device, so that calls on different communicators keep their order too."""
+
+    device: jax.Device
+
+    def __str__(self) -> str:
+        return f"jaxcoll[{self.device}]"
+
+
+@functools.cache
+def effect_on(device: jax.Device) -> DeviceOrder:
+    _install()
+    return DeviceOrder(device)
+
+
+@functools.cache
+def _install() -> None:
+    _jax_compat.declare_ordered(DeviceOrder, before_dispatch=_before_dispatch)
+    # Before JAX's own wait, which would print an error that the program has dealt with.
+    atexit.register(wait)
+
+
+def _before_dispatch(effect: DeviceOrder) -> None:
+    # A GPU runs programs in the order of their dispatch.
+    if effect.device.platform == "cpu":
+        _wait_for(effect)
+
+
+def _wait_for(effect: Any) -> None:
+    try:
+        _jax_compat.finish_last_program(effect)
+    except jax.errors.JaxRuntimeError as error:
+        if not is_ours(error):
+            raise
+
+
+def is_ours(error: Exception) -> bool:
+    """Unlike `diagnose`, it leaves the failure for `check` to report."""
+    return _failures._FAILURE.search(str(error)) is not None
+
+
+def wait() -> None:
+    """Waits for this thread's programs that use communicators. Their errors are not raised."""
+    for effect in _jax_compat.pending_effects(DeviceOrder):
+        _wait_for(effect)
