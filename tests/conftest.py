@@ -1,0 +1,29 @@
+import os
+
+import jax
+import pytest
+
+pytest_plugins = ["jaxcoll.testing", "pytester"]
+
+# Some tests need more devices than the `mesh` fixture has by default.
+jax.config.update("jax_num_cpu_devices", 16)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption(
+        "--ranks",
+        default="mesh",
+        metavar="NAMES",
+        help="where the conformance suite runs: modules of tests/conformance/backends, "
+        "separated by commas, or 'all' (default: mesh)",
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("slow"):
+        pytest.skip("slow: pass --slow")
+    if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("faults") and os.environ.get("JAXCOLL_TRANSPORT") == "xla":
+        pytest.skip("the xla transport has no run-time checks")
