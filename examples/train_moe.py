@@ -1,0 +1,196 @@
+"""Trains a small byte-level transformer with a mixture-of-experts layer, on all devices.
+
+    python examples/train_moe.py [TEXT_FILE]
+
+Each device holds a slice of every sequence, some of the experts and some columns of the head.
+
+    broadcast   gives every device the same initial weights
+    alltoall    trades the sequence axis for the heads and back, around attention
+    alltoallv   takes each token to its expert and back
+    allgather   joins the sequence before the head, and the head's columns after it
+    allreduce   sums the gradients of the weights that all devices hold
+"""
+
+import argparse
+import functools
+import pathlib
+import sys
+import time
+from pydoc_data.topics import topics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxcoll
+
+AXIS = "devices"
+VOCAB, WIDTH, HIDDEN, HEADS, EXPERTS = 256, 64, 128, 8, 8
+BATCH, LENGTH = 16, 32
+LEARNING_RATE, BALANCE = 5e-3, 0.05
+CHECKED_STEPS, TOLERANCE = 10, 2e-3
+
+SPECS = {"shared": P(), "up": P(AXIS), "down": P(AXIS), "head": P(None, AXIS)}
+
+
+def init(seed):
+    """This device's weights."""
+    n = lax.axis_size(AXIS)
+    keys = iter(jax.random.split(jax.random.fold_in(seed, lax.axis_index(AXIS)), 8))
+
+    def matrix(*shape):
+        return jax.random.normal(next(keys), shape) * shape[-2] ** -0.5
+
+    shared = {
+        "embed": matrix(VOCAB, WIDTH),
+        "position": matrix(LENGTH, WIDTH) / 4,
+        "qkv": matrix(WIDTH, 3 * WIDTH),
+        "out": matrix(WIDTH, WIDTH) / 4,
+        "router": matrix(WIDTH, EXPERTS),
+    }
+    return {
+        "shared": jaxcoll.broadcast(shared, AXIS),
+        "up": matrix(EXPERTS // n, WIDTH, HIDDEN),
+        "down": matrix(EXPERTS // n, HIDDEN, WIDTH) / 4,
+        "head": matrix(WIDTH, VOCAB // n) / 4,
+    }
+
+
+def norm(x):
+    return x * lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-6)
+
+
+def attention(shared, x):
+    """x is [batch, length / n, width]."""
+    qkv = jnp.unstack((x @ shared["qkv"]).reshape(*x.shape[:2], 3, HEADS, -1), axis=2)
+    q, k, v = jaxcoll.alltoall(qkv, AXIS, split_axis=2, concat_axis=1, tiled=True)
+    y = jax.nn.dot_product_attention(q, k, v, is_causal=True)  # [batch, length, heads / n, ...]
+    y = jaxcoll.alltoall(y, AXIS, split_axis=1, concat_axis=2, tiled=True)
+    return y.reshape(x.shape) @ shared["out"]
+
+
+def experts(params, x):
+    """x is [tokens, width]. Also returns each expert's share of all tokens, and a penalty."""
+    n, local = lax.axis_size(AXIS), len(params["up"])
+    gates = jax.nn.softmax(x @ params["shared"]["router"])
+    chosen = gates.argmax(axis=1)
+    order = jnp.argsort(chosen)
+    counts = jnp.bincount(chosen, length=EXPERTS)
+
+    # The counts never leave the device. There is room for the worst case: all tokens on one rank.
+    (tokens, ids), arrived = jaxcoll.alltoallv(
+        (x[order], chosen[order] % local),
+        counts.reshape(n, local).sum(axis=1),
+        AXIS,
+        capacity=n * len(x),
+        fill_value=(0, local),  # Padding sorts last, and belongs to no expert.
+    )
+    by_expert, sizes = jnp.argsort(ids), jnp.bincount(ids, length=local)
+    hidden = jax.nn.relu(lax.ragged_dot(tokens[by_expert], params["up"], sizes))
+    tokens = lax.ragged_dot(hidden, params["down"], sizes)[jnp.argsort(by_expert)]
+    y, _ = jaxcoll.alltoallv(tokens, arrived, AXIS, capacity=len(x))
+
+    load, demand = jaxcoll.allreduce((counts / len(x), gates.mean(axis=0)), AXIS, op="mean")
+    return y[jnp.argsort(order)] * gates.max(axis=1)[:, None], load, EXPERTS * load @ demand
+
+
+def loss(params, inputs, targets):
+    """inputs is [batch, length / n], and targets is [batch, length]."""
+    shared, length = params["shared"], inputs.shape[1]
+    position = lax.dynamic_slice_in_dim(shared["position"], lax.axis_index(AXIS) * length, length)
+    x = shared["embed"][inputs] + position
+    x += attention(shared, norm(x))
+    y, load, imbalance = experts(params, norm(x).reshape(-1, WIDTH))
+    x = jaxcoll.allgather(norm(x + y.reshape(x.shape)), AXIS, axis=1, tiled=True)
+    logits = jaxcoll.allgather(x @ params["head"], AXIS, axis=-1, tiled=True)
+    surprise = -jnp.take_along_axis(jax.nn.log_softmax(logits), targets[..., None], axis=-1)
+    entropy = jaxcoll.allreduce(surprise.mean(), AXIS, op="mean")
+    return entropy + BALANCE * imbalance, (entropy, load)
+
+
+def step(state, number, inputs, targets):
+    params, mean, square = state
+    # Left as they are, the shared weights would have their gradients summed by lax.psum.
+    own = {**params, "shared": lax.pcast(params["shared"], AXIS, to="varying")}
+    grads, report = jax.grad(loss, has_aux=True)(own, inputs, targets)
+    grads["shared"] = jaxcoll.allreduce(grads["shared"], AXIS)
+
+    # Adam.
+    rate = LEARNING_RATE * jnp.sqrt(1 - 0.99**number) / (1 - 0.9**number)
+    mean = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, mean, grads)
+    square = jax.tree.map(lambda s, g: 0.99 * s + 0.01 * g * g, square, grads)
+    params = jax.tree.map(lambda p, m, s: p - rate * m / (s**0.5 + 1e-6), params, mean, square)
+    return (params, mean, square), report
+
+
+def train(mesh, params, text, steps):
+    """Yields the loss and the experts' loads of each step."""
+    sharded = functools.partial(jax.shard_map, mesh=mesh)
+    state_specs = (SPECS, SPECS, SPECS)
+    in_specs = (state_specs, P(), P(None, AXIS), P())
+    run = jax.jit(sharded(step, in_specs=in_specs, out_specs=(state_specs, P())))
+    zeros = jax.tree.map(np.zeros_like, params)
+    state = jax.device_put(
+        (params, zeros, zeros), jax.tree.map(lambda spec: NamedSharding(mesh, spec), state_specs)
+    )
+    rng = np.random.default_rng(0)
+    for number in range(1, steps + 1):
+        batch = text[rng.integers(len(text) - LENGTH, size=(BATCH, 1)) + np.arange(LENGTH + 1)]
+        state, report = run(state, number, batch[:, :-1], batch[:, 1:])
+        yield jax.device_get(report)
+
+
+def choose_devices():
+    """As many GPUs as divide the experts, if there are several. Else 4 CPU devices."""
+    jax.config.update("jax_num_cpu_devices", 4)
+    devices = jax.local_devices() if jax.local_device_count() > 1 else jax.devices("cpu")
+    return devices[: max(n for n in range(1, len(devices) + 1) if EXPERTS % n == 0)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("text_file", nargs="?", type=pathlib.Path, help="default: Python's manual")
+    parser.add_argument("--steps", type=int, default=800)
+    args = parser.parse_args()
+    try:
+        data = args.text_file.read_bytes() if args.text_file else "".join(topics.values()).encode()
+    except OSError as error:
+        parser.error(f"cannot read {args.text_file}: {error.strerror}")
+    if len(data) <= LENGTH:
+        parser.error(f"{args.text_file} has {len(data)} bytes; it needs more than {LENGTH}")
+    if args.steps < 1:
+        parser.error(f"--steps must be at least 1, not {args.steps}")
+    text = np.frombuffer(data, np.uint8).astype(np.int32)
+
+    jax.config.update("jax_default_matmul_precision", "highest")  # For the comparison at the end.
+    devices = choose_devices()
+    mesh = Mesh(np.array(devices), (AXIS,))
+    kind = "CPU" if devices[0].platform == "cpu" else devices[0].device_kind
+    print(f"Training on {len(text):,} bytes of text, on {len(devices)} {kind} devices.")
+    initialize = jax.jit(jax.shard_map(init, mesh=mesh, in_specs=P(), out_specs=SPECS))
+    params = jax.device_get(initialize(jax.random.key(0)))
+
+    print(" step   loss   seconds   each expert's share of the tokens")
+    losses, start = [], time.perf_counter()
+    for number, (value, load) in enumerate(train(mesh, params, text, args.steps), 1):
+        losses.append(value)
+        if number in (1, args.steps) or number % 100 == 0:
+            shares = " ".join(f"{share:4.0%}" for share in load)
+            print(
+                f"{number:5} {value:6.3f} {time.perf_counter() - start:9.1f}  {shares}", flush=True
+            )
+
+    # Only the first steps: in time, rounding sends some token to another expert.
+    steps = min(CHECKED_STEPS, args.steps)
+    alone = [value for value, _ in train(Mesh(np.array(devices[:1]), (AXIS,)), params, text, steps)]
+    gap = np.abs(np.subtract(losses[:steps], alone)).max()
+    if not gap <= TOLERANCE:
+        sys.exit(f"The first {steps} losses differ by {gap:.1e} from those on one device.")
+    print(f"The first {steps} losses match those on one device to {gap:.1e}.")
+
+
+if __name__ == "__main__":
+    main()
