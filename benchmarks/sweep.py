@@ -1,0 +1,98 @@
+"""The time of one call within a program, for each op, size and contender."""
+
+import functools
+import os
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jaxcoll
+
+from . import chains, contenders, outside_jax, workloads
+from .timing import Session, Trial
+
+SIZES = {"cpu": [2**13, 2**20, 2**24], "gpu": [2**13, 2**20, 2**26]}
+
+
+def main_ops(session: Session) -> Iterator[None]:
+    for size in session.sizes or SIZES[session.platform]:
+        _measure(session, "main", session.select(workloads.MAIN), size, session.contenders)
+        yield
+
+
+def reductions(session: Session) -> Iterator[None]:
+    names = [name for name in session.contenders if name != "copy"]
+    for size in session.sizes or SIZES[session.platform]:
+        _measure(session, "reductions", session.select(workloads.REDUCTIONS), size, names)
+        yield
+
+
+def layouts(session: Session) -> Iterator[None]:
+    """Harder forms of the main ops, each beside its plain form."""
+    names = [name for name in session.contenders if name in ("lax", *contenders.OURS)]
+    trees = tuple(op for op in workloads.LAYOUTS if "-lea" in op)
+    arrays = ("allgather", "alltoall", *(op for op in workloads.LAYOUTS if op not in trees))
+    for ops, default in [(trees, 100 * 2**10), (arrays, SIZES[session.platform][-1])]:
+        for size in session.sizes or [default]:
+            _measure(session, "layouts", session.select(ops), size, names)
+            yield
+
+
+def _measure(session: Session, suite: str, ops: list[str], size: int, names: list[str]) -> None:
+    mesh, n = session.mesh, session.mesh.size
+    loads = [workloads.make(op, size, n) for op in ops]
+    entries = [
+        (workload, contender)
+        for workload in loads
+        for contender in filter(None, map(contenders.in_jax, names))
+        if not (workload.name == "alltoallv/raise" and contender.name.startswith("lax"))
+    ]
+    copy = chains.copy_workload(size, n) if loads and "copy" in names else None
+    if copy and session.platform != "cpu":
+        entries.append((copy, contenders.COPY))
+
+    trials = []
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        used = list(dict.fromkeys(workload for workload, _ in entries))
+        placed = dict(zip(used, pool.map(lambda w: chains.arguments(w, mesh), used), strict=True))
+        expected = {w: pool.submit(w.expect, chains.length(w)) for w in used}
+
+        programs = []
+        for workload, contender in entries:
+            if (step := contender.step(workload)) is None:
+                continue
+            with session.attempt(suite, workload.name, size, contender.name):
+                calls = chains.length(workload)
+                program = chains.sharded(chains.chain(step, workload.link, calls), mesh)
+                lowered = contender.lower(program, *placed[workload])
+                compiled = pool.submit(chains.compile_chain, lowered, contender, calls)
+                programs.append((workload, contender.name, calls, compiled))
+        # A compiler that tunes on the GPU must not meet a collective that waits there.
+        for *_, compiled in programs:
+            compiled.exception()
+
+        verdicts: list[tuple[Trial, Future[Any]]] = []
+        for workload, name, calls, compiled in programs:
+            with session.attempt(suite, workload.name, size, name):
+                run = functools.partial(compiled.result(), *placed[workload])
+                result = run()[0]
+                jaxcoll.check()
+                bus_bytes = None if workload is copy else workload.bus_bytes
+                trial = Trial(workload.name, size, name, run, calls, bus_bytes)
+                verdict = pool.submit(workload.verify, result, expected[workload].result())
+                verdicts.append((trial, verdict))
+        for trial, verdict in verdicts:
+            with session.attempt(suite, trial.op, size, trial.contender):
+                verdict.result()
+                trials.append(trial)
+
+    for workload in loads if "cupy" in names else []:
+        with session.attempt(suite, workload.name, size, "cupy"):
+            devices, calls = tuple(mesh.devices.flat), chains.length(workload)
+            trials += filter(None, [outside_jax.cupy_nccl(workload, devices, calls)])
+    if copy and session.platform == "cpu":
+        trials.append(outside_jax.threaded_copy(copy, chains.length(copy)))
+
+    trials.sort(key=lambda trial: [*ops, "copy"].index(trial.op))
+    session.time(suite, trials)
+    jaxcoll.check()

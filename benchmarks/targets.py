@@ -1,0 +1,109 @@
+"""What jaxcoll aims for, and whether a run's results meet it."""
+
+import dataclasses
+from collections.abc import Iterator
+
+from . import memory
+from .results import Row, aligned, best, size_text
+from .workloads import MAIN, REDUCTIONS
+
+DENSE, DROP, RAISE = MAIN[:3], MAIN[3:4], MAIN[4:]
+SMALL, MEDIUM, CPU_LARGE, GPU_LARGE = 2**13, 2**20, 2**24, 2**26
+ANY = ("host", "nccl", "direct", "auto")
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    suite: str
+    ops: tuple[str, ...]
+    contenders: tuple[str, ...]
+    relation: str  # A key of _RELATIONS.
+    bound: float
+    peer: str | None = "lax"  # In it, {} stands for the contender.
+    peer_op: str | None = None
+    sizes: tuple[int, ...] | None = None
+
+
+# What is computed from our value and the peer's, and whether more is better.
+_RELATIONS = {
+    "speed-up over": (lambda ours, peer: peer / ours, True),
+    "time over": (lambda ours, peer: ours / peer, False),
+    "us more than": (lambda ours, peer: ours - peer, False),
+    "amount": (lambda ours, _: ours, False),
+}
+
+TARGETS = [
+    Target("main", DENSE, ("nccl",), "time over", 1.1),
+    Target("main", DROP + RAISE, ("nccl",), "speed-up over", 1, peer_op="alltoallv"),
+    Target("reductions", REDUCTIONS, ("nccl",), "time over", 1.1),
+    Target("main", DENSE, ("direct",), "speed-up over", 1.5),
+    Target("main", DENSE, ("direct+buffers",), "speed-up over", 2),
+    Target("main", DROP, ("direct",), "speed-up over", 4),
+    Target("main", DROP, ("direct+buffers",), "speed-up over", 5),
+    Target("main", RAISE, ("direct",), "speed-up over", 2, peer_op="alltoallv"),
+    Target("main", DENSE + DROP, ("direct",), "time over", 1.15, "copy", "copy", (GPU_LARGE,)),
+    Target("reductions", REDUCTIONS, ("auto",), "time over", 1),
+    Target("layouts", ("allgather/last-axis",), ("direct",), "time over", 1.2, "{}", "allgather"),
+    Target("layouts", ("alltoall/inner-axes",), ("direct",), "time over", 1.2, "{}", "alltoall"),
+    Target("layouts", ("alltoallv/zipf",), ("direct",), "time over", 1.3, "{}", "alltoallv/even"),
+    Target(
+        "layouts", ("alltoall/100-leaves",), ("direct",), "time over", 3, "{}", "alltoall/1-leaf"
+    ),
+    Target("main", DENSE, ("host",), "speed-up over", 4, sizes=(SMALL,)),
+    Target("main", DENSE, ("host",), "speed-up over", 6, sizes=(SMALL,)),
+    Target("main", DENSE, ("host",), "speed-up over", 1.5, sizes=(MEDIUM,)),
+    Target("main", DENSE, ("host",), "speed-up over", 1, sizes=(CPU_LARGE,)),
+    Target("main", DENSE + DROP, ("host",), "time over", 1.2, "copy", "copy", (CPU_LARGE,)),
+    Target("main", MAIN, ANY, "us more than", 3, "{}+unchecked", sizes=(SMALL,)),
+    Target(
+        "main", MAIN, ANY, "time over", 1.05, "{}+unchecked", None, (MEDIUM, CPU_LARGE, GPU_LARGE)
+    ),
+    Target("calls", MAIN, ANY, "time over", 1.2, sizes=(SMALL,)),
+    Target("memory", memory.LEADING, ANY, "amount", 0, None),
+    Target("memory", memory.INNER, ANY, "amount", 1, None),
+    Target("memory", (memory.GROWTH,), ANY, "amount", 10, None),
+]
+
+
+@dataclasses.dataclass
+class Verdict:
+    suite: str
+    op: str
+    bytes: int
+    contender: str
+    measure: str
+    value: float
+    target: str
+    met: bool
+
+
+def judge(rows: list[Row]) -> Iterator[Verdict]:
+    for target in TARGETS:
+        compute, more_is_better = _RELATIONS[target.relation]
+        for row in rows:
+            if (
+                row.value is None
+                or row.suite != target.suite
+                or row.op not in target.ops
+                or row.contender not in target.contenders
+                or (target.sizes and row.bytes not in target.sizes)
+            ):
+                continue
+            if target.peer is None:
+                measure, value = row.unit, compute(row.value, None)
+            elif peer := best(rows, row, target.peer.format(row.contender), target.peer_op):
+                other = peer.op if peer.contender == row.contender else peer.contender
+                measure, value = f"{target.relation} {other}", compute(row.value, peer.value)
+            else:
+                continue
+            met = value >= target.bound if more_is_better else value <= target.bound
+            bound = f"{'>=' if more_is_better else '<='} {target.bound}"
+            yield Verdict(row.suite, row.op, row.bytes, row.contender, measure, value, bound, met)
+
+
+def table(verdicts: list[Verdict]) -> str:
+    lines = [["suite", "op", "size", "contender", "measure", "value", "target", ""]]
+    for v in verdicts:
+        what = [v.suite, v.op, size_text(v.bytes), v.contender, v.measure]
+        lines.append([*what, f"{v.value:.2f}", v.target, "met" if v.met else "MISSED"])
+    return f"{aligned(lines, 5)}\n{sum(v.met for v in verdicts)} of {len(verdicts)} targets met."
