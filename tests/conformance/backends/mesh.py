@@ -4,6 +4,7 @@ import contextlib
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
@@ -16,6 +17,11 @@ from . import Ranks
 AXIS = "ranks"
 
 
+def _own_part(x):
+    # jax 0.11.2 crashes while it compiles any shard_map that uses an empty operand, even `x + 1`.
+    return x.reshape(x.shape[1:]) if x.size else jnp.zeros(x.shape[1:], x.dtype)
+
+
 class MeshRanks(Ranks):
     kind = "mesh"
 
@@ -26,7 +32,7 @@ class MeshRanks(Ranks):
 
     def _make_program(self, function):
         def on_rank(*inputs):
-            inputs = jax.tree.map(lambda x: x.reshape(x.shape[1:]), inputs)
+            inputs = jax.tree.map(_own_part, inputs)
             if callable(function):
                 result = function(AXIS, *inputs)
             else:
