@@ -24,6 +24,8 @@ def _retyped(x: ShapedArray, axes: Axes, kind: str) -> ShapedArray:
     kinds = {name: getattr(x.mat, name) - axes for name in ("varying", "unreduced", "reduced")}
     if kind != "invariant":
         kinds[kind] |= axes
+    if x.sharding.mesh.empty:  # A constant from outside `shard_map`.
+        x = x.update(sharding=x.sharding.update(mesh=jax.sharding.get_abstract_mesh()))
     return _jax_compat.with_variance(x, **kinds)
 
 
@@ -34,9 +36,28 @@ def invariant(x: ShapedArray, call: Call) -> ShapedArray:
     return _retyped(x, frozenset(call.group.axes), "invariant")
 
 
+def _whole(x: Array) -> Array:
+    """A custom call runs on whole arrays, also along explicit axes that `shard_map` left alone."""
+    return jax.reshard(x, jax.P()) if any(jax.typeof(x).sharding.spec.partitions) else x
+
+
+def sharded_like(results: Sequence[Array], leaves: Sequence[Array]) -> list[Array]:
+    """Gives back the explicit sharding that `vary` took, where those axes kept their lengths."""
+    restored = list(results)
+    for i, (y, x) in enumerate(zip(results, leaves, strict=True)):
+        spec = jax.typeof(x).sharding.spec.partitions
+        kept = [
+            axes if x.ndim == y.ndim and x.shape[j] == y.shape[j] else None
+            for j, axes in enumerate(spec)
+        ]
+        if any(kept):
+            restored[i] = jax.reshard(y, jax.P(*kept))
+    return restored
+
+
 def vary(leaves: Sequence[Array], call: Call, *, sums: bool = False) -> list[Array]:
     """Types `leaves` as varying over the group. A call that `sums` also takes unreduced ones."""
-    leaves = list(leaves)
+    leaves = list(map(_whole, leaves))
     if not call.group.axes or not _jax_compat.tracks_variance():
         return leaves
     own = frozenset(call.group.axes)
@@ -90,6 +111,13 @@ def _retype_transpose(cotangent: Array, x: Any, *, axes: Axes, old: str, new: st
     return [retype(cotangent, axes, dual[new], dual[old])]
 
 
+def _retype_unboxed(x: Any, *, axes: Axes, old: str, new: str) -> Any:
+    [unboxed] = jax.typeof(x).lower_val(x)
+    if "unreduced" not in (old, new):
+        unboxed = retype(unboxed, axes, old, new)
+    return _retyped(jax.typeof(x), axes, new).raise_val(unboxed)
+
+
 vary_p.def_abstract_eval(
     lambda *leaves, call, axes: [_retyped(x, frozenset(axes), "varying") for x in leaves]
 )
@@ -99,6 +127,9 @@ ad.primitive_jvps[vary_p] = _vary_jvp
 _retype_p.def_abstract_eval(lambda x, *, axes, old, new: _retyped(x, axes, new))
 _retype_p.def_impl(lambda x, **_: x)
 ad.deflinear2(_retype_p, _retype_transpose)
+# From jax 0.12, an unreduced value is a box around a varying one, and is unboxed before lowering.
+_retype_p.is_high = lambda x, *, axes, old, new: x.is_high or _retyped(x, axes, new).is_high  # type: ignore[method-assign]
+_retype_p.to_lojax = _retype_unboxed  # type: ignore[method-assign]
 
 batching.fancy_primitive_batchers[vary_p] = lambda _, leaves, dims, **params: (
     vary_p.bind(*leaves, **params),

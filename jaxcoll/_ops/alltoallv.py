@@ -66,6 +66,8 @@ def alltoallv(
         counted.check_static_counts(send_counts, "send_counts", leaves, call.op)
     if recv_counts is not None:
         counted.check_static_counts(recv_counts, "recv_counts", [], call.op)
+    if recv_offsets is not None and not drop:
+        counted.check_static_offsets(recv_offsets, call.op)
     return counted.exchange_rows(
         leaves, tree, indices, call, capacity=capacity, drop=drop, fill_value=fill_value
     )

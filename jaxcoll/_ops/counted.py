@@ -54,6 +54,18 @@ def check_static_counts(counts: Any, name: str, leaves: Sequence[Array], op: str
         raise UsageError(f"{subject} sends {total} rows, but x has {len(leaves[0])}. {way_out}")
 
 
+def check_static_offsets(offsets: Any, op: str) -> None:
+    """For `recv_offsets` that `as_index` accepted."""
+    if not is_static(offsets):
+        return
+    values = np.ravel(offsets).tolist()
+    if [0, *values] != sorted([0, *values]):
+        raise UsageError(
+            f"{op}: recv_offsets={values!r:.200} must ascend from 0 or more. Leave them out to "
+            "have the rows packed."
+        )
+
+
 def drops(on_overflow: str, op: str) -> bool:
     check_choice(on_overflow, ("raise", "drop"), "on_overflow", op)
     return on_overflow == "drop"
@@ -85,7 +97,7 @@ def _fill_values(fill_value: Any, tree: Any, op: str) -> list[Any]:
 def _fill_bytes(value: Any, x: Array, op: str) -> bytes | None:
     if value is None or (isinstance(value, jax.core.Tracer) and value.ndim == 0):
         return None
-    if isinstance(value, numbers.Number | np.generic | np.ndarray | Array) and np.ndim(value) == 0:
+    if isinstance(value, numbers.Number) or getattr(value, "shape", None) == ():
         given = np.asarray(value)
         dtype = np.dtype(np.uint32) if _carriers.is_key(x.dtype) else x.dtype
         if given.dtype.kind not in "OSU" and (dtype.kind == "c" or given.dtype.kind != "c"):

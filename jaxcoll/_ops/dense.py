@@ -53,7 +53,7 @@ class DenseOp:
         for leaf in leaves:
             self.check(jax.typeof(leaf), call=call, **params)
         typed = _variance.vary(leaves, call, sums=params.get("op") == "sum")
-        return self.primitive.bind(*typed, call=call, **params)
+        return _variance.sharded_like(self.primitive.bind(*typed, call=call, **params), leaves)
 
     def _abstract_eval(self, *leaves: ShapedArray, call: Call, **params: Any) -> list[ShapedArray]:
         pattern = self.pattern(call=call, **params)

@@ -6,7 +6,7 @@ four `Tallies`.
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -41,7 +41,7 @@ def move_rows(
     _abstract_eval(*map(jax.typeof, operands), call=call, spec=spec, shared=shared)
     typed = _variance.vary_together(operands, call, like=indices)
     results = rows_p.bind(*typed, call=call, spec=spec, shared=shared)
-    return results[: len(leaves)], Tallies(*results[len(leaves) :])
+    return _variance.sharded_like(results[: len(leaves)], leaves), Tallies(*results[len(leaves) :])
 
 
 def check_leaves(leaves: Sequence[Any], op: str) -> None:
@@ -124,16 +124,19 @@ def _transpose(cotangents: Any, *operands: Any, call: Call, spec: Rows, shared: 
     return pulled + [None] * len(spec.slots)
 
 
-def _batch(operands: Any, dims: Any, *, spec: Rows, **params: Any) -> tuple[Any, Any]:
-    count = len(spec.fills)
-    bind = functools.partial(rows_p.bind, spec=spec, **params)
-    if all(dim is None for dim in dims[count:]):
+def batch_counted(
+    bind: Callable[..., list[Array]], operands: Any, dims: Any, *, leaves: int
+) -> tuple[Any, Any]:
+    """The batching rule of a primitive whose operands and results begin with that many leaves."""
+    if all(dim is None for dim in dims[leaves:]):
         # The batch becomes part of each row.
         moved = [
             x if dim is None else jnp.moveaxis(x, dim, 1)
             for x, dim in zip(operands, dims, strict=True)
         ]
-        return bind(*moved), [None if dim is None else 1 for dim in dims[:count]] + [None] * 4
+        results = bind(*moved)
+        rest = [None] * (len(results) - leaves)
+        return results, [None if dim is None else 1 for dim in dims[:leaves]] + rest
 
     def one_call(elements: dict[int, Array]) -> list[Array]:
         return bind(*(elements.get(i, x) for i, x in enumerate(operands)))
@@ -141,7 +144,13 @@ def _batch(operands: Any, dims: Any, *, spec: Rows, **params: Any) -> tuple[Any,
     batched = {
         i: jnp.moveaxis(operands[i], dim, 0) for i, dim in enumerate(dims) if dim is not None
     }
-    return lax.map(one_call, batched), [0] * (count + 4)
+    results = lax.map(one_call, batched)
+    return results, [0] * len(results)
+
+
+def _batch(operands: Any, dims: Any, *, spec: Rows, **params: Any) -> tuple[Any, Any]:
+    bind = functools.partial(rows_p.bind, spec=spec, **params)
+    return batch_counted(bind, operands, dims, leaves=len(spec.fills))
 
 
 def _partial_eval(trace: Any, *tracers: Any, call: Call, spec: Rows, shared: bool) -> Any:
