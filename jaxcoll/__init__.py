@@ -1,5 +1,7 @@
 """Fast, checked collective communication for JAX."""
 
+from jaxcoll._bootstrap import init, unique_id
+from jaxcoll._communicator import Communicator, get_communicator
 from jaxcoll._config import configure
 from jaxcoll._errors import (
     AbortedError,
@@ -31,6 +33,7 @@ __all__ = [
     "CapacityError",
     "CollectiveError",
     "CollectiveTimeoutError",
+    "Communicator",
     "MismatchError",
     "PeerLostError",
     "UsageError",
@@ -46,10 +49,13 @@ __all__ = [
     "configure",
     "diagnose",
     "gather",
+    "get_communicator",
     "history",
+    "init",
     "permute",
     "reduce",
     "reducescatter",
     "scatter",
     "typed_errors",
+    "unique_id",
 ]

@@ -31,7 +31,7 @@ if _release(jaxlib.__version__) < _release(_core.BUILT_WITH_JAXLIB):
         f"installed jaxlib {jaxlib.__version__} refuses. Upgrade jax, or reinstall jaxcoll."
     )
 
-from jax._src import config, core, dispatch, effects, xla_bridge
+from jax._src import config, core, dispatch, distributed, effects, xla_bridge
 from jax._src.interpreters import ad, batching, mlir
 from jax._src.interpreters import partial_eval as pe
 from jax._src.lax.control_flow import loops
@@ -55,6 +55,11 @@ def live_local_devices() -> list[list[jax.Device]]:
     if not xla_bridge.backends_are_initialized():
         return []
     return [backend.local_devices() for backend in xla_bridge.backends().values()]
+
+
+def distributed_state() -> Any:
+    """What `jax.distributed.initialize` has set up."""
+    return distributed.global_state
 
 
 def tracks_variance() -> bool:

@@ -51,7 +51,7 @@ Status Mismatch(const Round& round) {
       look_alike = true;
       text += Cat(" (signature ", std::hex, proposal.header.layout ^ proposal.header.meaning, ")");
     }
-    derivatives |= text.find("[tangent") != text.npos || text.find("[transpose") != text.npos;
+    derivatives |= IsDerivative(text);
     for (int rank : faction) texts[rank] = text;
   }
   const std::vector<int> odd = OddRanks(texts);
@@ -74,6 +74,11 @@ Status Mismatch(const Round& round) {
 }
 
 }  // namespace
+
+bool IsDerivative(std::string_view text) {
+  return std::ranges::any_of(std::array{"[differentiated", "[tangent", "[transpose"},
+                             [&](const char* role) { return text.find(role) != text.npos; });
+}
 
 std::string NameCall(std::string_view group, int64_t number, const Label& label) {
   return Cat("call ", number, " on ", group, " (", label.source, ")");

@@ -17,5 +17,6 @@ struct Target {
 };
 
 std::vector<Target> MeshTargets();
+std::vector<Target> CommunicatorTargets();
 
 }  // namespace jaxcoll::ffi

@@ -1,0 +1,168 @@
+#include "control/processes/process_board.h"
+
+#include "control/processes/matching.h"
+#include "control/processes/proposals.h"
+#include "control/processes/wire.h"
+#include "control/verdict.h"
+
+namespace jaxcoll::processes {
+namespace {
+
+bool HeadersAgree(const Round& round) {
+  return std::ranges::all_of(round.proposals, [&](const Proposal& proposal) {
+    return proposal.header == round.proposals[0].header;
+  });
+}
+
+Status Damaged() { return Status(Code::kFailed, "a rank's proposal arrived damaged."); }
+
+}  // namespace
+
+ProcessBoard::ProcessBoard(std::unique_ptr<Member> member, std::string group)
+    : member_(std::move(member)),
+      group_(std::move(group)),
+      watchdog_(*member_, group_),
+      notes_(*member_) {}
+
+void ProcessBoard::Begin(int64_t number, const std::shared_ptr<const Label>& label) {
+  number_ = number;
+  watchdog_.Begin(number, label);
+  // A counted call waits for its device before it posts.
+  watchdog_.Enter(Phase::kMoving);
+}
+
+template <typename Ready>
+Status ProcessBoard::Wait(const Proposal& mine, Ready ready) {
+  return watchdog_.Wait(ready, [&]() -> Status {
+    TurnAwayMessages(*member_, notes_, mine);
+    const std::optional<Farewell> farewell = member_->FirstFarewell();
+    return farewell && farewell->rounds < rounds_ ? Departed(farewell->rank, farewell->how)
+                                                  : Status();
+  });
+}
+
+Result<std::shared_ptr<const Round>> ProcessBoard::Post(Proposal mine) {
+  JAXCOLL_TRY(member_->Ended());
+  const Roster& roster = member_->roster();
+  const Room& room = member_->room();
+  ++rounds_;
+  EncodeProposal(mine, encoded_);
+  member_->desk().proposal(rounds_).Write(rounds_, encoded_);
+  watchdog_.Enter(Phase::kAgreeing);
+
+  const int places = std::ssize(roster.locals());
+  int posted = 0;
+  const auto all_posted = [&] {
+    while (posted < places && room.desk(posted).proposal(rounds_).number() == rounds_) ++posted;
+    return posted == places;
+  };
+  // The last to post sees that it is, and wakes those who wait for that.
+  std::optional<Bundle> bundle;
+  if (roster.hosts().size() == 1) {
+    if (all_posted()) {
+      room.RingAll();
+    } else {
+      JAXCOLL_TRY(Wait(mine, all_posted));
+    }
+  } else if (roster.leads()) {
+    JAXCOLL_TRY(Wait(mine, all_posted));
+    JAXCOLL_ASSIGN(bundle, Gather(mine));
+  } else {
+    if (all_posted()) room.desk(0).doorbell.Ring();
+    JAXCOLL_TRY(Wait(mine, [&] { return room.bundle().number() == rounds_; }));
+    bundle = wire::Decode<Bundle>(room.bundle().Read());
+    if (!bundle) return member_->End(Damaged());
+  }
+  watchdog_.Enter(Phase::kMoving);
+
+  if (round_.use_count() != 1) {
+    round_ = std::make_shared<Round>(Round{group_, 0, std::vector<Proposal>(size())});
+  }
+  round_->number = number_;
+  const Bundle* source = bundle ? &*bundle : nullptr;
+  if (!Read(source, false, *round_) || (!HeadersAgree(*round_) && !Read(source, true, *round_))) {
+    return member_->End(Damaged());
+  }
+  return std::shared_ptr<const Round>(round_);
+}
+
+Result<Bundle> ProcessBoard::Gather(const Proposal& mine) {
+  const Roster& roster = member_->roster();
+  const Room& room = member_->room();
+  const auto receive = [&](int peer) -> Result<Bundle> {
+    std::optional<Bundle> bundle;
+    JAXCOLL_TRY(
+        Wait(mine, [&] { return bundle || (bundle = member_->inbox().Take<Bundle>(peer)); }));
+    return std::move(*bundle);
+  };
+
+  Bundler bundler;
+  for (int rank : roster.locals()) {
+    bundler.Add(rank, room.desk(roster.place(rank)).proposal(rounds_).Read());
+  }
+  for (int child : roster.children()) {
+    JAXCOLL_ASSIGN(const Bundle theirs, receive(child));
+    bundler.Add(theirs);
+  }
+  Bundle bundle = bundler.Finish();
+  if (const int64_t bytes = wire::Encode(bundle).size(); bytes >= kMaxFrameBytes) {
+    return member_->End(Status(
+        Code::kUsage, Cat("the ranks' counts come to ", bytes, " bytes, and the limit is ",
+                          kMaxFrameBytes, ". Split the call into several with fewer slices.")));
+  }
+  if (const std::optional<int> parent = roster.parent()) {
+    member_->network().Send(*parent, bundle);
+    JAXCOLL_ASSIGN(bundle, receive(*parent));
+  }
+  for (int child : roster.children()) member_->network().Send(child, bundle);
+  if (roster.locals().size() > 1) {
+    room.bundle().Write(rounds_, wire::Encode(bundle));
+    room.RingAll();
+  }
+  return bundle;
+}
+
+bool ProcessBoard::Read(const Bundle* bundle, bool with_labels, Round& round) const {
+  if (bundle) return Unbundle(*bundle, with_labels, round.proposals);
+  for (int rank = 0; rank < std::ssize(round.proposals); ++rank) {
+    const std::string_view bytes = member_->room().desk(rank).proposal(rounds_).Read();
+    if (!DecodeProposal(bytes, with_labels, round.proposals[rank])) return false;
+  }
+  return true;
+}
+
+Outcome ProcessBoard::Deliver(const Request& request, Transport& transport, Status refusal) {
+  const Call& call = *request.call;
+  if (Status cause = member_->Ended(); !cause.ok()) return {cause, /*usable=*/false};
+  Matching matching(*member_, notes_, call, std::move(refusal));
+  watchdog_.Enter(Phase::kMatching);
+  const Status waited =
+      watchdog_.Wait([&] { return matching.Advance(); }, [&] { return matching.Attend(); });
+  if (!waited.ok()) return {waited, /*usable=*/false};
+  watchdog_.Enter(Phase::kMoving);
+
+  Plan plan = PlanStatic(call, request.rank);
+  const Status& fault = matching.fault();
+  if (!fault.ok()) {
+    const auto refused = [&](const Segment& segment) { return !matching.Agreed(segment.peer); };
+    std::erase_if(plan.sends, refused);
+    std::erase_if(plan.recvs, refused);
+  }
+  if (!plan.sends.empty() || !plan.recvs.empty()) {
+    if (Status moved = transport.Run(request, plan, *this); !moved.ok()) {
+      return {moved, /*usable=*/false};
+    }
+  }
+  if (const Status& clash = matching.clash(); !clash.ok()) {
+    // This call stands in for the collective that it has missed, so that all ranks raise.
+    const Result<std::shared_ptr<const Round>> round = Post({{}, call.label, {}, clash});
+    return round.ok() ? Outcome{JudgeHeaders(**round)} : Outcome{round.status(), false};
+  }
+  if (fault.ok()) return {};
+  return {Status(fault.code(),
+                 Cat(NameCall(group_, number_, *call.label), ": ", fault.message(),
+                     "\nThese ranks sent each other no data. The group is still usable."),
+                 fault.ranks())};
+}
+
+}  // namespace jaxcoll::processes

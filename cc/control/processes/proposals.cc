@@ -1,0 +1,83 @@
+#include "control/processes/proposals.h"
+
+#include <algorithm>
+
+#include "control/processes/room.h"
+#include "control/processes/wire.h"
+
+namespace jaxcoll::processes {
+
+void EncodeProposal(const Proposal& proposal, std::string& bytes) {
+  const Header& header = proposal.header;
+  const Label& label = *proposal.label;
+  bytes.clear();
+  wire::Writer{bytes}(header.layout, header.meaning, proposal.refusal, proposal.words,
+                      label.description, label.source);
+  if (bytes.size() <= kMaxProposalBytes) return;
+  const Status refusal(
+      Code::kUsage, Cat(Clip(label.description, 200), " has ", bytes.size(),
+                        " bytes of counts or structure to show the other ranks, and the limit is ",
+                        kMaxProposalBytes, ". Split it into several calls."));
+  bytes = wire::Encode(header.layout, header.meaning, refusal, std::vector<int64_t>(),
+                       Clip(label.description, 200), Clip(label.source, 200));
+}
+
+bool DecodeProposal(std::string_view bytes, bool with_label, Proposal& proposal) {
+  wire::Reader read(bytes);
+  Header& header = proposal.header;
+  if (!read(header.layout, header.meaning, proposal.refusal, proposal.words)) return false;
+  proposal.label = nullptr;
+  if (!with_label) return true;
+  Label label;
+  if (!read(label.description, label.source)) return false;
+  proposal.label = std::make_shared<const Label>(std::move(label));
+  return true;
+}
+
+void Bundler::Add(int rank, std::string_view proposal) {
+  runs_[std::string(proposal)].emplace_back(rank, rank + 1);
+}
+
+void Bundler::Add(const Bundle& bundle) {
+  for (const Faction& faction : bundle.factions) {
+    auto& runs = runs_[faction.proposal];
+    for (size_t i = 0; i + 1 < faction.runs.size(); i += 2) {
+      runs.emplace_back(faction.runs[i], faction.runs[i + 1]);
+    }
+  }
+}
+
+Bundle Bundler::Finish() const {
+  Bundle bundle;
+  for (auto [proposal, runs] : runs_) {
+    std::ranges::sort(runs);
+    std::vector<int> joined;
+    for (const auto& [first, end] : runs) {
+      if (!joined.empty() && joined.back() == first) {
+        joined.back() = end;
+      } else {
+        joined.insert(joined.end(), {first, end});
+      }
+    }
+    bundle.factions.push_back({std::move(joined), proposal});
+  }
+  return bundle;
+}
+
+bool Unbundle(const Bundle& bundle, bool with_labels, std::span<Proposal> proposals) {
+  std::vector<bool> filled(proposals.size());
+  Proposal proposal;
+  for (const auto& [runs, bytes] : bundle.factions) {
+    if (!DecodeProposal(bytes, with_labels, proposal)) return false;
+    for (size_t i = 0; i + 1 < runs.size(); i += 2) {
+      for (int rank = runs[i]; rank < runs[i + 1]; ++rank) {
+        if (rank < 0 || rank >= std::ssize(proposals) || filled[rank]) return false;
+        filled[rank] = true;
+        proposals[rank] = proposal;
+      }
+    }
+  }
+  return std::find(filled.begin(), filled.end(), false) == filled.end();
+}
+
+}  // namespace jaxcoll::processes

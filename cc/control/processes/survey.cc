@@ -1,0 +1,99 @@
+#include "control/processes/survey.h"
+
+#include <set>
+
+#include "control/verdict.h"
+
+namespace jaxcoll::processes {
+namespace {
+
+constexpr Duration kAnswerTime = 1s;
+
+// The ranks that `waiter` cannot go on without.
+std::vector<int> Awaited(std::span<const RankState> states, const RankState& waiter) {
+  std::vector<int> ranks;
+  for (const RankState& other : states) {
+    if ((waiter.phase == Phase::kAgreeing && other.rounds < waiter.rounds) ||
+        (waiter.phase == Phase::kMatching && std::ranges::count(waiter.awaits, other.rank))) {
+      ranks.push_back(other.rank);
+    }
+  }
+  return ranks;
+}
+
+std::string LastCall(const RankState& state) {
+  if (state.rounds < 0) return "does not answer";
+  const char* verb = state.phase == Phase::kIdle     ? "finished"
+                     : state.phase == Phase::kMoving ? "moves data in"
+                                                     : "waits in";
+  std::string text = state.calls > 0 ? Cat(verb, " call ", state.calls, ", ", state.description,
+                                           " (", state.source, ")")
+                     : state.phase == Phase::kIdle ? "has made no call"
+                                                   : "is setting up";
+  if (state.departure != Departure::kNone) return text + ", and has left";
+  return state.responds ? text : text + "; its process is not running";
+}
+
+}  // namespace
+
+std::vector<RankState> Survey(Member& member) {
+  const Roster& roster = member.roster();
+  std::vector<RankState> states(roster.size());
+  for (int rank = 0; rank < roster.size(); ++rank) states[rank].rank = rank;
+
+  member.inbox().TakeAll<Answer>();
+  std::set<int> unanswered;
+  for (const std::vector<int>& host : roster.hosts()) {
+    if (roster.is_local(host[0])) continue;
+    unanswered.insert(host[0]);
+    // Any rank can speak for its host. Two are asked, in case one of them is the stopped one.
+    for (int rank : std::set{host.front(), host.back()}) member.network().Send(rank, Question{});
+  }
+  const auto deadline = Clock::now() + kAnswerTime;
+  while (!unanswered.empty() && Clock::now() < deadline) {
+    std::this_thread::sleep_for(2ms);
+    for (auto& [sender, answer] : member.inbox().TakeAll<Answer>()) {
+      unanswered.erase(roster.host_of(sender)[0]);
+      for (RankState& state : answer.states) {
+        if (state.rank >= 0 && state.rank < roster.size()) states[state.rank] = std::move(state);
+      }
+    }
+  }
+  for (RankState& state : member.LocalStates()) states[state.rank] = std::move(state);
+  return states;
+}
+
+std::vector<int> FindCulprits(std::span<const RankState> states, int waiter) {
+  std::set<int> seen = {waiter}, culprits;
+  for (std::vector<int> pending = {waiter}; !pending.empty();) {
+    const RankState& state = states[pending.back()];
+    pending.pop_back();
+    for (int rank : Awaited(states, state)) {
+      if (!seen.insert(rank).second) continue;
+      if (!states[rank].responds || states[rank].phase == Phase::kIdle) {
+        culprits.insert(rank);
+      } else {
+        pending.push_back(rank);
+      }
+    }
+  }
+  // Nobody is merely late, so a transfer or the tree is held up.
+  if (culprits.empty()) {
+    for (const RankState& state : states) {
+      if (!state.responds && state.departure == Departure::kNone) culprits.insert(state.rank);
+    }
+    culprits.erase(waiter);
+  }
+  if (culprits.empty()) return Awaited(states, states[waiter]);
+  return {culprits.begin(), culprits.end()};
+}
+
+std::string ListLastCalls(std::span<const RankState> states) {
+  std::vector<std::string> texts;
+  for (const RankState& state : states) texts.push_back(LastCall(state));
+  std::string list = ListByRank(texts);
+  list.pop_back();
+  return list;
+}
+
+}  // namespace jaxcoll::processes

@@ -1,0 +1,94 @@
+#include "control/processes/watchdog.h"
+
+#include "control/interrupt.h"
+#include "control/processes/survey.h"
+#include "control/verdict.h"
+#include "core/log.h"
+
+namespace jaxcoll::processes {
+namespace {
+
+// How long the rank that reports a timeout for its host may take, before the others do so too.
+constexpr Duration kReportTime = 2s;
+
+// With more ranks than cores, the rank that is awaited may need this one's core.
+int SpinsFor(const Roster& roster) {
+  return roster.locals().size() > std::thread::hardware_concurrency() ? 0 : 64;
+}
+
+std::string NameCulprits(const std::vector<int>& ranks) {
+  return ranks.empty() ? "the data to move" : NameRanks(ranks);
+}
+
+}  // namespace
+
+Watchdog::Watchdog(Member& member, std::string group)
+    : member_(member), group_(std::move(group)), spins_(SpinsFor(member.roster())) {}
+
+void Watchdog::Begin(int64_t number, const std::shared_ptr<const Label>& label) {
+  Activity& activity = member_.desk().activity;
+  if (label != shown_) {
+    activity.SetLabel(label->description, label->source);
+    shown_ = label;
+  }
+  activity.SetCall(number);
+  started_.store(Clock::now(), std::memory_order_relaxed);
+}
+
+void Watchdog::Finish() {
+  started_.store(kIdle, std::memory_order_relaxed);
+  Enter(Phase::kIdle);
+}
+
+Status Watchdog::Health() {
+  JAXCOLL_TRY(member_.Ended());
+  const Clock::time_point started = started_.load(std::memory_order_relaxed);
+  if (started == kIdle) return {};
+  if (Interrupted(started)) {
+    const int rank = member_.roster().rank();
+    return member_.End(
+        Status(Code::kAborted, Cat("rank ", rank, " was interrupted by Ctrl-C."), {rank}));
+  }
+  const Patience patience = member_.patience();
+  const Clock::duration waited = Clock::now() - started;
+  if (waited < std::min(patience.timeout, patience.warning)) return {};
+
+  const std::unique_lock lock(survey_mutex_, std::try_to_lock);
+  if (!lock) return {};
+  if (waited < patience.timeout) {
+    if (std::exchange(warned_about_, started) != started) Warn();
+    return {};
+  }
+  speaks_for_host_ = speaks_for_host_ || !member_.room().hall().timing_out.exchange(true);
+  return speaks_for_host_ || waited >= patience.timeout + kReportTime ? TimeOut() : Status();
+}
+
+void Watchdog::Warn() {
+  RankState me;
+  member_.desk().activity.Describe(me);
+  const int64_t round = member_.desk().rounds();
+  if (me.phase == Phase::kAgreeing && member_.room().hall().warned_round.exchange(round) == round) {
+    return;
+  }
+  const int rank = member_.roster().rank();
+  const std::vector<RankState> states = Survey(member_);
+  const Patience patience = member_.patience();
+  Log(Level::kWarning,
+      Cat(NameCall(group_, me.calls, {me.description, me.source}), ": ", me.description, ": rank ",
+          rank, " has waited ", InSeconds(patience.warning), " for ",
+          NameCulprits(FindCulprits(states, rank)), ", and gives up at ",
+          InSeconds(patience.timeout), ".\n", ListLastCalls(states)));
+}
+
+Status Watchdog::TimeOut() {
+  const int rank = member_.roster().rank();
+  const std::vector<RankState> states = Survey(member_);
+  const std::vector<int> culprits = FindCulprits(states, rank);
+  return member_.End(Status(Code::kTimeout,
+                            Cat("rank ", rank, " waited ", InSeconds(member_.patience().timeout),
+                                " for ", NameCulprits(culprits), ".\n", ListLastCalls(states),
+                                "\nIf that was only slow, raise `timeout`."),
+                            culprits));
+}
+
+}  // namespace jaxcoll::processes

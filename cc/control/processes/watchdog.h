@@ -1,0 +1,80 @@
+// Times a rank's calls, and bounds their waits. It belongs to the thread that runs the call, except
+// for Health.
+#pragma once
+
+#include <sched.h>
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "control/processes/member.h"
+#include "core/call.h"
+#include "core/spin.h"
+
+namespace jaxcoll::processes {
+
+class Watchdog {
+ public:
+  // `group` is its name in messages.
+  Watchdog(Member& member, std::string group);
+
+  // `number` is the call's in the history, or 0 for set-up.
+  void Begin(int64_t number, const std::shared_ptr<const Label>& label);
+  void Enter(Phase phase) { member_.desk().activity.SetPhase(phase); }
+  void Finish();
+
+  // As in Peers. It also gives the warning about a late rank.
+  Status Health();
+
+  // Until `ready()`. Whatever makes that true must ring this rank's doorbell. A wait that is long
+  // enough to sleep calls `attend()` whenever it wakes. An error from that ends the group.
+  template <typename Ready, typename Attend>
+  Status Wait(Ready ready, Attend attend) {
+    if (Spin(ready)) return {};
+    Doorbell& doorbell = member_.desk().doorbell;
+    for (;; doorbell.Sleep(kNap)) {
+      doorbell.Arm();
+      if (ready()) break;
+      Status trouble = Health();
+      if (trouble.ok()) trouble = attend();
+      // A peer may have done its part just before it left or failed.
+      if (ready()) break;
+      if (!trouble.ok()) return member_.End(trouble);
+    }
+    doorbell.Disarm();
+    return {};
+  }
+
+ private:
+  static constexpr Duration kNap = 50ms;
+  static constexpr auto kYieldTime = 100us;  // Somewhat more than sleeping and waking would cost.
+  static constexpr Clock::time_point kIdle = Clock::time_point::max();
+
+  template <typename Ready>
+  bool Spin(Ready& ready) {
+    for (int i = 0; i < spins_; ++i, CpuRelax()) {
+      if (ready()) return true;
+    }
+    for (const auto start = Clock::now(); !ready(); sched_yield()) {
+      if (Clock::now() - start > kYieldTime) return false;
+    }
+    return true;
+  }
+
+  void Warn();
+  Status TimeOut();
+
+  Member& member_;
+  const std::string group_;
+  const int spins_;
+  std::shared_ptr<const Label> shown_;
+  std::atomic<Clock::time_point> started_ = kIdle;  // Publishes only its own value.
+
+  std::mutex survey_mutex_;
+  Clock::time_point warned_about_;  // The start of that call.
+  bool speaks_for_host_ = false;
+};
+
+}  // namespace jaxcoll::processes

@@ -1,0 +1,352 @@
+"""A group of processes, each with one device."""
+
+import contextlib
+import dataclasses
+import numbers
+import os
+from collections.abc import Iterator
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxcoll import (
+    _call,
+    _config,
+    _core,
+    _id_exchange,
+    _jax_compat,
+    _job,
+    _mpi,
+    _ordering,
+    _rings,
+    _runtime,
+)
+from jaxcoll._errors import AbortedError, UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class _Setup:
+    """What a communicator passes on to those that are made from it."""
+
+    device: jax.Device
+    timeout: float
+    checks: bool
+    marker: jax.Array | None  # Its address tells the GPU transport which device this is.
+    process: int
+
+
+class Communicator:
+    """One rank of a group of processes. Pass it as the `group` of any op, eagerly or under `jit`.
+
+    Making one blocks until all ranks have joined. If any rank's arguments are bad, all raise.
+
+    Args:
+      unique_id: from `jaxcoll.unique_id`, the same on every rank. It serves one communicator.
+      nranks: the number of ranks.
+      rank: this one's, from 0.
+      device: a JAX device of this process, or its index in `jax.local_devices()`. The default is
+        JAX's default device.
+      ring_id: its number for `get_communicator`; by default the lowest that is free.
+      name: its name for `get_communicator`, and in messages.
+      timeout: how many seconds to wait for other ranks, in joining and in each call.
+
+    Example:
+      >>> with jaxcoll.Communicator(jaxcoll.unique_id(), 1, 0, name="alone") as comm:
+      ...     comm.rank, comm.size, comm.transport
+      (0, 1, 'host')
+    """
+
+    __module__ = "jaxcoll"
+
+    def __init__(
+        self,
+        unique_id: bytes,
+        nranks: int,
+        rank: int,
+        *,
+        device: jax.Device | int | None = None,
+        ring_id: int | None = None,
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if not isinstance(unique_id, bytes | bytearray | memoryview):
+            raise UsageError(
+                f"Communicator: the unique id must be bytes, not {type(unique_id).__name__}. Pass "
+                "every rank what jaxcoll.unique_id() returned on one of them."
+            )
+        seat = bytes(unique_id), _or_invalid(nranks), _or_invalid(rank)
+        seconds = _config.Settings.timeout
+        try:
+            settings = _config.settings()
+            seconds = settings.timeout
+            if timeout is not None:
+                seconds = _config.parse_timeout(timeout, "timeout")
+            _check_integer(nranks, "nranks")
+            _check_integer(rank, "rank")
+            setup = _set_up(_find_device(device), seconds, settings.checks)
+            ring = _take_ring(ring_id, name)
+        except UsageError as error:
+            # The others are waiting for this rank.
+            _core.join(*seat, name="", timeout=seconds, refusal=str(error))
+            raise
+        with _released_on_error(ring):
+            core = _core.join(
+                *seat,
+                name=ring.label,
+                gpu=setup.marker is not None,
+                ordinal=_ordinal(setup.device),
+                device_memory=0 if setup.marker is None else setup.marker.unsafe_buffer_pointer(),
+                transport=settings.transport,
+                checks=settings.checks,
+                timeout=seconds,
+            )
+        self._adopt(core, ring, setup)
+
+    def _adopt(self, core: _core.Communicator, ring: _rings.Ring, setup: _Setup) -> Self:
+        self._core, self._ring, self._setup = core, ring, setup
+        self._serial, self._checks = core.serial, setup.checks
+        ring.core, ring.owner = core, self
+        return self
+
+    def _child(self, core: _core.Communicator, ring: _rings.Ring) -> Self:
+        return object.__new__(type(self))._adopt(core, ring, self._setup)
+
+    @classmethod
+    def from_mpi(cls, comm: Any, **options: Any) -> Self:
+        """The ranks of an mpi4py communicator. `options` are the constructor's."""
+        return cls(*_id_exchange.over_mpi4py(comm), **options)
+
+    @classmethod
+    def from_cupy(cls, comm: Any, **options: Any) -> Self:
+        """The ranks of a `cupy.cuda.nccl.NcclCommunicator`, by default on its device.
+
+        It only carries a unique id, and stays the caller's. `options` are the constructor's.
+        """
+        seat = _id_exchange.over_cupy(comm)
+        if options.get("device") is None:
+            gpus = [d for d in jax.local_devices() if d.platform == "gpu"]
+            same = [d for d in gpus if d.local_hardware_id == comm.device_id()]
+            options["device"] = same[0] if same else f"CuPy's GPU {comm.device_id()}"
+        return cls(*seat, **options)
+
+    @property
+    def rank(self) -> int:
+        return self._core.rank
+
+    @property
+    def size(self) -> int:
+        return self._core.size
+
+    @property
+    def device(self) -> jax.Device:
+        return self._setup.device
+
+    @property
+    def ring_id(self) -> int:
+        return self._ring.ring_id
+
+    @property
+    def name(self) -> str | None:
+        return self._ring.name
+
+    @property
+    def transport(self) -> str:
+        """What moves its data: "host", "mpi" or "nccl"."""
+        return self._core.transport
+
+    @property
+    def parent_ranks(self) -> tuple[int, ...] | None:
+        """For each rank, what it was before the `split` or `shrink` that made this one."""
+        return tuple(self._core.parent_ranks) or None
+
+    def __repr__(self) -> str:
+        return (
+            f"<jaxcoll.Communicator {self._ring.label}: rank {self.rank} of {self.size} on "
+            f"{self.device}{'' if _rings.holds(self._ring) else ', closed'}>"
+        )
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "a Communicator cannot be copied or pickled. Keep its ring id or name, and use "
+            "jaxcoll.get_communicator."
+        )
+
+    def barrier(self) -> None:
+        """Blocks until every rank has called it, and has finished the programs that it started."""
+        self._on_host("barrier")
+        self._core.barrier(_call.user_line())
+
+    def split(self, color: int | None, key: int = 0, *, name: str | None = None) -> Self | None:
+        """Every rank calls it, and gets a communicator of the ranks that passed its `color`.
+
+        They are ordered by `key`, and then by rank. With `color=None` the result is None.
+        """
+        self._on_host("split")
+        source = _call.user_line()
+        try:
+            if color is not None:
+                _check_integer(color, "color")
+            _check_integer(key, "key")
+            ring = None if color is None else _take_ring(None, name)
+        except UsageError as error:
+            self._core.split(None, 0, "", source, f"split: {error}")
+            raise
+        if color is None or ring is None:
+            self._core.split(None, 0, "", source, None)
+            return None
+        with _released_on_error(ring):
+            core = self._core.split(int(color), int(key), ring.label, source, None)
+        assert core is not None
+        return self._child(core, ring)
+
+    def shrink(self) -> Self:
+        """Closes this communicator, and returns one of the ranks that also call `shrink`.
+
+        It has the same name and ring id. Its ranks keep their order; `parent_ranks` gives their old
+        numbers. A rank is left out if it has gone, if it does not answer for 5 s, or if it has not
+        called by the timeout. Functions that were traced with the old one must be traced again.
+        """
+        self._on_host("shrink")
+        ring = self._ring
+        ring.aborted, ring.core = False, None
+        with _released_on_error(ring):
+            core = self._core.shrink()
+        self._ring = dataclasses.replace(ring, owner=None)
+        _job.note_shrink()
+        return self._child(core, ring)
+
+    def abort(self) -> None:
+        """Makes pending and later calls raise AbortedError on all ranks. Any thread may call it.
+
+        Its ring id and name are free afterwards. Until they are taken, it can still `shrink`.
+        """
+        if _rings.holds(self._ring):
+            self._core.abort()
+            self._ring.aborted = True
+
+    def close(self) -> None:
+        """Waits for this thread's programs, and leaves the group. Exiting does the same.
+
+        Other ranks finish the calls that this one has made. Any other call that needs this rank
+        raises AbortedError.
+        """
+        if not _rings.holds(self._ring):
+            return
+        try:
+            _ordering.wait()
+        finally:
+            self._core.close(False)
+            _rings.release(self._ring)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _share(self, data: bytes) -> list[bytes]:
+        """Every rank's `data`, of up to about 4 MiB each."""
+        self._on_host("share")
+        return self._core.share(data, _call.user_line())
+
+    @contextlib.contextmanager
+    def _timeout_of(self, seconds: float | None) -> Iterator[None]:
+        self._core.set_timeout(self._setup.timeout if seconds is None else seconds)
+        try:
+            yield
+        finally:
+            self._core.set_timeout(self._setup.timeout)
+
+    def _on_host(self, method: str) -> None:
+        if not _rings.holds(self._ring):
+            forked = os.getpid() != self._setup.process
+            state = "belongs to the parent process" if forked else "has been closed"
+            raise AbortedError(f"{method}: the communicator {self._ring.label} {state}.")
+        if not _jax_compat.is_eager():
+            instead = " Inside, use jaxcoll.barrier(x, comm)." if method == "barrier" else ""
+            raise UsageError(
+                f"comm.{method}() would run once, while the function is traced. Call it outside "
+                f"jit.{instead}"
+            )
+        _ordering.wait()
+
+
+def get_communicator(ring_id_or_name: int | str) -> Communicator:
+    """The open communicator of this process that has this ring id or name."""
+    rings = _rings.in_use()
+    for ring in rings:
+        if ring_id_or_name is not None and ring_id_or_name in (ring.ring_id, ring.name):
+            return ring.owner
+    known = [f"ring {r.ring_id}" + (f" ({r.name!r})" if r.name else "") for r in rings]
+    raise UsageError(
+        f"get_communicator: no open communicator has the ring id or name {ring_id_or_name!r}. "
+        f"This process has {', '.join(known) or 'none: make one with jaxcoll.init()'}."
+    )
+
+
+def _is_integer(value: Any) -> bool:
+    return isinstance(value, numbers.Integral) and abs(int(value)) < 2**63
+
+
+def _or_invalid(value: Any) -> int:
+    return int(value) if _is_integer(value) else -1
+
+
+def _check_integer(value: Any, what: str) -> None:
+    if not _is_integer(value):
+        raise UsageError(f"{what}={value!r} must be an integer of at most 64 bits.")
+
+
+def _take_ring(ring_id: Any, name: Any) -> _rings.Ring:
+    if ring_id is not None and not (_is_integer(ring_id) and ring_id >= 0):
+        raise UsageError(f"ring_id={ring_id!r} must be an integer from 0.")
+    if name is not None and not (isinstance(name, str) and name):
+        raise UsageError(f"name={name!r} must be a string that is not empty.")
+    return _rings.take(None if ring_id is None else int(ring_id), name)
+
+
+@contextlib.contextmanager
+def _released_on_error(ring: _rings.Ring) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        _rings.release(ring)
+        raise
+
+
+def _find_device(device: Any) -> jax.Device:
+    if device is None:
+        default = jax.default_device.value
+        return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+    local = jax.local_devices()
+    if isinstance(device, jax.Device) and device in device.client.local_devices():
+        return device
+    if _is_integer(device) and 0 <= device < len(local):
+        return local[device]
+    raise UsageError(
+        f"device={device!r} is not a device of this process. Pass one of jax.local_devices(), or "
+        f"its index from 0 to {len(local) - 1}."
+    )
+
+
+def _set_up(device: jax.Device, timeout: float, checks: bool) -> _Setup:
+    marker = None
+    if device.platform == "cpu":
+        _runtime.prepare("cpu")
+        _mpi.locate()
+    elif device.platform == "gpu" and "cuda" in device.client.platform_version:
+        _runtime.prepare("cuda")
+        with jax.ensure_compile_time_eval():
+            marker = jax.device_put(np.zeros(1, np.int32), device).block_until_ready()
+    else:
+        raise UsageError(
+            f"device={device!r} is neither a CPU nor a CUDA device, which a communicator needs. "
+            "On other platforms, use a mesh axis as the group."
+        )
+    return _Setup(device, timeout, checks, marker, os.getpid())
+
+
+def _ordinal(device: jax.Device) -> int:
+    """The number by which XLA names the device to a handler."""
+    return device.id if device.platform == "cpu" else device.local_hardware_id
