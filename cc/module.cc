@@ -14,6 +14,7 @@
 #include "ffi/targets.h"
 #include "runtime/communicator.h"
 #include "runtime/process_transport.h"
+#include "transport/mpi/job.h"
 
 namespace jaxcoll {
 namespace {
@@ -118,6 +119,17 @@ Communicator::Handle JoinCommunicator(const nb::bytes& unique_id, int64_t size, 
   });
 }
 
+nb::list MpiAllgather(const nb::bytes& data, double timeout) {
+  const auto start = std::chrono::steady_clock::now();
+  const auto health = [&]() -> Status {
+    if (Interrupted(start)) return {Code::kAborted, "init: interrupted."};
+    if (std::chrono::steady_clock::now() - start < ToDuration(timeout)) return {};
+    return {Code::kTimeout, "init: not all processes of the MPI job called it in time."};
+  };
+  return ToList(
+      Blocking([&, bytes = ToString(data)] { return mpi::AllgatherWorld(bytes, health); }));
+}
+
 void BindCommunicator(nb::module_& module) {
   using Self = Communicator;
   using Text = const std::string&;
@@ -160,6 +172,7 @@ void BindCommunicator(nb::module_& module) {
              nb::arg("timeout"), nb::arg("refusal") = nb::none());
   module.def("unique_id", UniqueId, nb::arg("host").none(), nb::arg("reusable"));
   module.def("machine_key", MachineKey);
+  module.def("mpi_allgather", MpiAllgather);
 }
 
 }  // namespace

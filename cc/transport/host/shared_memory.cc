@@ -1,12 +1,11 @@
 #include "transport/host/shared_memory.h"
 
-#include <linux/futex.h>
 #include <sched.h>
-#include <sys/syscall.h>
 
 #include <algorithm>
 #include <cstring>
 
+#include "core/doorbell.h"
 #include "core/shared_segment.h"
 #include "core/text.h"
 #include "transport/common/memory.h"
@@ -46,23 +45,14 @@ class Inbox {
   Inbox(SharedSegment segment, int size)
       : segment_(std::move(segment)), size_(size), ring_bytes_(RingBytes(size)) {}
 
-  // 1 while the owner sleeps or is about to. A futex, which publishes nothing.
-  std::atomic<uint32_t>& doorbell() const {
-    return *reinterpret_cast<std::atomic<uint32_t>*>(segment_.data());
-  }
+  // Ring it after changing a counter that the owner may be waiting for.
+  Doorbell& doorbell() const { return *reinterpret_cast<Doorbell*>(segment_.data()); }
   Counters& counters(int source) const {
     return reinterpret_cast<Counters*>(segment_.data() + kLine)[source];
   }
   std::byte* At(int source, int64_t position) const {
     return segment_.data() + kLine + size_ * sizeof(Counters) + source * ring_bytes_ +
            position % ring_bytes_;
-  }
-
-  // Call it after changing a counter that the owner may be waiting for.
-  void Ring() const {
-    if (doorbell().load() && doorbell().exchange(0)) {
-      syscall(SYS_futex, &doorbell(), FUTEX_WAKE, 1, nullptr, nullptr, 0);
-    }
   }
 
  private:
@@ -131,7 +121,7 @@ class SharedMemoryWire final : public Wire {
     const bool moved = link.written != start;
     if (moved) {
       counters.written.store(link.written);
-      inbox.Ring();
+      inbox.doorbell().Ring();
     }
     return Report(queue.empty() && link.freed >= link.lent, moved);
   }
@@ -172,22 +162,21 @@ class SharedMemoryWire final : public Wire {
 
     if (link.read != start) {
       counters.read.store(link.read);
-      inboxes_[peer].Ring();
+      inboxes_[peer].doorbell().Ring();
     }
     return Report(queue.empty(), borrowed || link.read != start);
   }
 
   void Wait(std::chrono::nanoseconds stalled) override {
-    std::atomic<uint32_t>& doorbell = inboxes_[rank_].doorbell();
+    Doorbell& doorbell = inboxes_[rank_].doorbell();
     if (stalled < kYieldTime) {
       sched_yield();
     } else if (!armed_) {
       // The caller looks at the counters once more. A change that it misses rings the bell.
-      doorbell.store(1);
+      doorbell.Arm();
       armed_ = true;
     } else {
-      const timespec patience = {0, std::chrono::nanoseconds(20ms).count()};
-      syscall(SYS_futex, &doorbell, FUTEX_WAIT, 1, &patience, nullptr, 0);
+      doorbell.Sleep(20ms);
       armed_ = false;
     }
   }

@@ -72,6 +72,7 @@ Result<Api> Bind(const Library& library) {
   JAXCOLL_BIND(Comm_create_group);
   JAXCOLL_BIND(Comm_set_errhandler);
   JAXCOLL_BIND(Comm_free);
+  JAXCOLL_BIND(Allgather);
   JAXCOLL_BIND(Isend);
   JAXCOLL_BIND(Irecv);
   JAXCOLL_BIND(Test);

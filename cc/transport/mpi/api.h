@@ -40,6 +40,7 @@ struct Api {
   int (*Comm_create_group)(Handle, Handle, int, Handle*);
   int (*Comm_set_errhandler)(Handle, Handle);
   int (*Comm_free)(Handle*);
+  int (*Allgather)(const void*, int, Handle, void*, int, Handle, Handle);
   int (*Isend)(const void*, int, Handle, int, int, Handle, Handle*);
   int (*Irecv)(void*, int, Handle, int, int, Handle, Handle*);
   int (*Test)(Handle*, int*, StatusBuffer*);

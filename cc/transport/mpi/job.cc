@@ -25,14 +25,23 @@ std::atomic<bool> abandoned = false;  // Publishes nothing else.
 // MPI's set-up calls block and cannot be interrupted. So they run on threads of their own, which
 // are left behind if the group ends first.
 template <typename Future>
-Status Await(const Future& future, Peers& peers) {
+Status Await(const Future& future, const Health& health) {
   while (future.wait_for(20ms) != std::future_status::ready) {
-    if (Status health = peers.Health(); !health.ok()) {
+    if (Status ended = health(); !ended.ok()) {
       NoteAbandoned();
-      return health;
+      return ended;
     }
   }
   return {};
+}
+
+template <typename Step>
+std::invoke_result_t<Step> RunAside(Step step, const Health& health) {
+  std::packaged_task<std::invoke_result_t<Step>()> task(std::move(step));
+  auto result = task.get_future();
+  std::thread(std::move(task)).detach();
+  JAXCOLL_TRY(Await(result, health));
+  return result.get();
 }
 
 // MPI has to end on the thread that started it. Never destroyed.
@@ -71,7 +80,7 @@ class MainThread {
   std::promise<void> exiting_, ending_;
 };
 
-Status Start(const Api& api, Peers& peers) {
+Status Start(const Api& api, const Health& health) {
   static std::mutex mutex;
   static MainThread* thread = nullptr;
   static std::once_flag registered;
@@ -79,7 +88,7 @@ Status Start(const Api& api, Peers& peers) {
   if (!thread && api.initialized()) return {};
   if (!thread) thread = std::make_unique<MainThread>(api).release();
   lock.unlock();
-  JAXCOLL_TRY(Await(thread->started(), peers));
+  JAXCOLL_TRY(Await(thread->started(), health));
   // Only now, so that it runs before the exit handlers that MPI has set.
   std::call_once(registered, [] { on_exit(MainThread::AtExit, thread); });
   return thread->started().get();
@@ -105,8 +114,8 @@ struct Place {
   int tag;  // Keeps apart groups that are made at the same time.
 };
 
-Result<Place> FindPlace(const Api& api, Peers& peers) {
-  JAXCOLL_TRY(Start(api, peers));
+Result<Place> FindPlace(const Api& api, const Health& health) {
+  JAXCOLL_TRY(Start(api, health));
   int level;
   JAXCOLL_TRY(api.Check(api.Query_thread(&level), "MPI_Query_thread"));
   if (level < kThreadMultiple) {
@@ -168,15 +177,29 @@ Result<Member> Join(Peers& peers) {
   const Result<const Api*> prepared = Prepare();
   JAXCOLL_TRY(peers.Share("", prepared.status()).status());
   const Api* api = *prepared;
-  JAXCOLL_ASSIGN(const std::vector<Place> places, SharePlaces(FindPlace(*api, peers), peers));
+  const Health health = [&] { return peers.Health(); };
+  JAXCOLL_ASSIGN(const std::vector<Place> places, SharePlaces(FindPlace(*api, health), peers));
 
-  std::packaged_task<Result<Handle>()> create([api, places] { return CreateComm(*api, places); });
-  std::future<Result<Handle>> creating = create.get_future();
-  std::thread(std::move(create)).detach();
-  JAXCOLL_TRY(Await(creating, peers));
-  const Result<Handle> comm = creating.get();
+  const Result<Handle> comm = RunAside([api, places] { return CreateComm(*api, places); }, health);
   JAXCOLL_TRY(peers.Share("", comm.status()).status());
   return Member{api, *comm};
+}
+
+Result<std::vector<std::string>> AllgatherWorld(std::string bytes, const Health& health) {
+  JAXCOLL_ASSIGN(const Api* api, Prepare());
+  JAXCOLL_ASSIGN(const Place place, FindPlace(*api, health));
+  const auto gather = [api, place, bytes]() -> Result<std::vector<std::string>> {
+    const int length = std::ssize(bytes);
+    std::string all(bytes.size() * place.size, '\0');
+    JAXCOLL_TRY(api->Check(api->Allgather(bytes.data(), length, api->byte, all.data(), length,
+                                          api->byte, api->comm_world),
+                           "MPI_Allgather"));
+    std::vector<std::string> parts;
+    for (int rank = 0; rank < place.size; ++rank)
+      parts.push_back(all.substr(rank * length, length));
+    return parts;
+  };
+  return RunAside(gather, health);
 }
 
 void NoteAbandoned() { abandoned.store(true); }

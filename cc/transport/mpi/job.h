@@ -1,11 +1,17 @@
 // This process's part in the MPI job. Any thread.
 #pragma once
 
+#include <functional>
+#include <string>
+#include <vector>
+
 #include "core/peers.h"
 #include "core/status.h"
 #include "transport/mpi/api.h"
 
 namespace jaxcoll::mpi {
+
+using Health = std::function<Status()>;
 
 struct Member {
   const Api* api;
@@ -17,6 +23,10 @@ struct Member {
 //
 // Starts MPI unless another library has, and in that case also ends it when the process exits.
 Result<Member> Join(Peers& peers);
+
+// Every process's `bytes`, of one length, for a job that has no group yet. Starts MPI as Join does,
+// and gives up when `health` returns an error.
+Result<std::vector<std::string>> AllgatherWorld(std::string bytes, const Health& health);
 
 // Says that requests were left unfinished, so that the exit does not wait long for them.
 void NoteAbandoned();
