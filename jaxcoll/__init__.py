@@ -21,11 +21,13 @@ from jaxcoll._ops.alltoall import alltoall
 from jaxcoll._ops.alltoallv import alltoallv
 from jaxcoll._ops.barrier import barrier
 from jaxcoll._ops.broadcast import broadcast
+from jaxcoll._ops.exchange import exchange, recv, send
 from jaxcoll._ops.gather import gather
 from jaxcoll._ops.permute import permute
 from jaxcoll._ops.reduce import reduce
 from jaxcoll._ops.reducescatter import reducescatter
 from jaxcoll._ops.scatter import scatter
+from jaxcoll._replicate import replicate
 from jaxcoll._version import __version__
 
 __all__ = [
@@ -48,14 +50,18 @@ __all__ = [
     "check",
     "configure",
     "diagnose",
+    "exchange",
     "gather",
     "get_communicator",
     "history",
     "init",
     "permute",
+    "recv",
     "reduce",
     "reducescatter",
+    "replicate",
     "scatter",
+    "send",
     "typed_errors",
     "unique_id",
 ]

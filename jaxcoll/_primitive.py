@@ -70,13 +70,13 @@ def define(
 
 def _as_shown(call: Call) -> Call:
     """That a call is a tangent says already that its primal is differentiated."""
-    pairs = itertools.pairwise([*call.roles, None])
+    pairs = itertools.pairwise([*call.roles, ""])
     roles = tuple(role for role, after in pairs if (role, after) != (_DIFFERENTIATED, "tangent"))
     return dataclasses.replace(call, roles=roles)
 
 
 def _is_inexact(value: Any) -> bool:
-    aval = value.aval if type(value) is ad.Zero else jax.typeof(value)
+    aval: Any = value.aval if type(value) is ad.Zero else jax.typeof(value)
     return jnp.issubdtype(aval.dtype, np.inexact)
 
 

@@ -1,0 +1,141 @@
+"""A communicator as a group: how its calls are lowered, and how they run outside `jit`."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import Array
+from jax.sharding import SingleDeviceSharding
+
+from jaxcoll import _group, _jax_compat, _ordering, _targets
+from jaxcoll._call import Call
+from jaxcoll._communicator import Communicator
+from jaxcoll._errors import UsageError
+from jaxcoll._group import Group, IndexGroups
+from jaxcoll._jax_compat import Primitive
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class CommunicatorGroup(Group):
+    serial: int
+    size: int
+    own_rank: int
+    label: str
+    device: jax.Device
+    checks: bool
+    transport: str
+    # False in a program that is a single eager call. It needs no token, and so dispatches fast.
+    ordered: bool = True
+    axes = ()
+    same_program = False
+
+    def __repr__(self) -> str:
+        return self.label
+
+    @property
+    def name(self) -> str:
+        return self.label
+
+    @property
+    def effects(self) -> set[Any]:
+        return {_ordering.effect_on(self.device)} if self.ordered else set()
+
+    def rank(self) -> int:
+        return self.own_rank
+
+    def run_eagerly(self, primitive: Primitive, operands: Any, params: dict[str, Any]) -> Any:
+        """Blocks until done: the call keeps its place, and a borrowed operand may then change."""
+        _ordering.wait()
+        program = functools.partial(_eager_program, primitive, bool(operands), **params)
+        with _jax_compat.outside_contexts():
+            try:
+                return _finish(program(self.device), operands)
+            except ValueError:
+                device = _other_device(operands, self.device)
+                if device is None:
+                    raise
+            # The handler refuses a call from there, and so tells the other ranks too.
+            return _finish(program(device), jax.device_put(operands, device))
+
+
+@functools.lru_cache(maxsize=4096)
+def _eager_program(
+    primitive: Primitive, has_results: bool, device: jax.Device, /, *, call: Call, **params: Any
+) -> Callable[..., Any]:
+    # Only the effect keeps a call that has no results.
+    assert isinstance(call.group, CommunicatorGroup)
+    call = dataclasses.replace(call, group=dataclasses.replace(call.group, ordered=not has_results))
+
+    def program(*operands: Array) -> Any:
+        return primitive.bind(*operands, call=call, **params) or [jax.numpy.zeros(())]
+
+    program.__name__ = program.__qualname__ = call.op
+    return jax.jit(program, out_shardings=SingleDeviceSharding(device))
+
+
+def _finish(program: Callable[..., Any], operands: Sequence[Array]) -> list[Array]:
+    try:
+        results = program(*operands)
+    except ValueError as error:
+        # JAX's fast path gives a run-time error this type.
+        if _ordering.is_ours(error):
+            raise jax.errors.JaxRuntimeError(str(error)) from None
+        raise
+    results[0].block_until_ready()
+    return results if operands else []
+
+
+def _other_device(operands: Sequence[Any], own: jax.Device) -> jax.Device | None:
+    committed = [x for x in operands if isinstance(x, Array) and x.committed]
+    others = [d for x in committed for d in x.sharding.addressable_devices if d != own]
+    return others[0] if others else None
+
+
+@_group.resolve.register
+def _resolve(comm: Communicator, op: str, index_groups: IndexGroups = None) -> Group:
+    if index_groups is not None:
+        raise UsageError(
+            f"{op}: axis_index_groups is for mesh axes. For a part of a communicator, use "
+            "comm.split."
+        )
+    return group_of(comm)
+
+
+@functools.lru_cache(maxsize=256)
+def group_of(comm: Communicator) -> CommunicatorGroup:
+    label = comm._ring.label
+    return CommunicatorGroup(
+        comm._serial, comm.size, comm.rank, label, comm.device, comm._checks, comm.transport
+    )
+
+
+@_targets.emit.register
+def _emit(group: CommunicatorGroup, ctx: Any, custom_call: _targets.CustomCall) -> Sequence[Any]:
+    if (devices := _jax_compat.device_count(ctx)) > 1:
+        raise UsageError(
+            f"{custom_call.call.op}: the program runs on {devices} devices, but the communicator "
+            f"{group.name} has one, {group.device}. Put the arguments there with "
+            "jax.device_put(x, comm.device), outside any mesh; or name a mesh axis as the group."
+        )
+    custom_call = dataclasses.replace(
+        custom_call, attributes=custom_call.attributes | {"communicator": group.serial}
+    )
+    build = functools.partial(
+        _targets.CustomCall.build, ctx=ctx, target="jaxcoll_communicator_v1", has_side_effect=True
+    )
+    if not group.ordered:
+        return build(custom_call)
+    [effect] = group.effects
+    token, *results = build(
+        dataclasses.replace(
+            custom_call,
+            operands=[ctx.tokens_in.get(effect), *custom_call.operands],
+            operand_types=[_jax_compat.token_type, *custom_call.operand_types],
+            result_types=[_jax_compat.token_type, *custom_call.result_types],
+            aliases={i + 1: j + 1 for i, j in custom_call.aliases.items()},
+        )
+    )
+    ctx.set_tokens_out(ctx.tokens_in.update_tokens(_jax_compat.mlir.TokenSet({effect: token})))
+    return results

@@ -1,0 +1,106 @@
+"""A pytree's structure and its leaves that are not arrays, as JSON. Reading one runs no code."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcoll._carriers import is_key
+from jaxcoll._errors import UsageError
+
+# For each type, how a value becomes text and how it comes back.
+_SCALARS: dict[type, tuple[Callable[[Any], Any], Callable[[Any], Any]]] = {
+    type(None): (lambda _: None, lambda _: None),
+    bool: (bool, bool),
+    int: (hex, lambda text: int(text, 16)),
+    float: (float.hex, float.fromhex),
+    complex: (repr, complex),
+    str: (str, str),
+    bytes: (bytes.hex, bytes.fromhex),
+}
+_READERS = {kind.__name__: read for kind, (_, read) in _SCALARS.items()}
+
+Node = list[Any]  # Its kind, then what that kind needs.
+
+
+def _open(node: Any) -> tuple[list[str], list[Any], Any] | None:
+    """The keys, children and tree of one level of a registered node. None for a leaf."""
+    if not jax.tree_util.is_tree_node(type(node)) and not hasattr(node, "_fields"):
+        return None
+    pairs, tree = jax.tree.flatten_with_path(node, is_leaf=lambda child: child is not node)
+    if jax.tree_util.treedef_is_leaf(tree) and pairs:
+        return None
+    return [jax.tree_util.keystr(path) for path, _ in pairs], [child for _, child in pairs], tree
+
+
+def describe(tree: Any, arrays: list[Any], path: str = "tree") -> Node:
+    """Appends the tree's arrays to `arrays`, with keys as their data."""
+    kind = type(tree)
+    if kind in _SCALARS:
+        return [kind.__name__, _SCALARS[kind][0](tree)]
+    if kind in (list, tuple):
+        return [kind.__name__, [describe(x, arrays, f"{path}[{i}]") for i, x in enumerate(tree)]]
+    if kind is dict:
+        items = [
+            [describe(key, arrays, f"a key of {path}"), describe(x, arrays, f"{path}[{key!r}]")]
+            for key, x in tree.items()
+        ]
+        return ["dict", items]
+    if isinstance(tree, jax.core.Tracer):
+        raise UsageError(f"replicate: {path} is traced. Inside a transformation, use broadcast.")
+    if isinstance(tree, jax.Array) and tree.is_deleted():
+        raise UsageError(f"replicate: {path} has been deleted, perhaps by donation.")
+    if isinstance(tree, jax.Array) and is_key(tree.dtype):
+        arrays.append(jax.random.key_data(tree))
+        return ["key", str(jax.random.key_impl(tree))]
+    if isinstance(tree, jax.Array | np.ndarray | np.generic) and (
+        tree.dtype == np.bool_ or jnp.issubdtype(tree.dtype, np.number)
+    ):
+        arrays.append(tree)
+        return ["array"]
+    if opened := _open(tree):
+        keys, children, _ = opened
+        nodes = [describe(x, arrays, path + key) for key, x in zip(keys, children, strict=True)]
+        return ["node", nodes, kind.__name__, keys]
+    raise UsageError(
+        f"replicate: {path} is {tree!r:.80}, of type {kind.__name__}, which cannot travel as data. "
+        "Use arrays of numbers, strings or Python scalars, or register the type as a pytree node."
+    )
+
+
+def rebuild(node: Node, arrays: Iterator[Any], like: Any, path: str = "tree") -> Any:
+    """The tree that `node` describes. Nodes of other types than JSON has are taken from `like`."""
+    kind = node[0]
+    if kind in _READERS:
+        return _READERS[kind](node[1])
+    if kind == "array":
+        return next(arrays)
+    if kind == "key":
+        data = next(arrays)
+        return None if data is None else jax.random.wrap_key_data(data, impl=node[1])
+    if kind == "dict":
+        tree = {}
+        for key_node, child in node[1]:
+            key = rebuild(key_node, arrays, None, f"a key of {path}")
+            model = like.get(key) if type(like) is dict else None
+            tree[key] = rebuild(child, arrays, model, f"{path}[{key!r}]")
+        return tree
+    if kind in ("list", "tuple"):
+        models = dict(enumerate(like)) if type(like) in (list, tuple) else {}
+        items = [rebuild(x, arrays, models.get(i), f"{path}[{i}]") for i, x in enumerate(node[1])]
+        return items if kind == "list" else tuple(items)
+
+    _, children, name, keys = node
+    opened = _open(like)
+    if opened is None or (type(like).__name__, opened[0]) != (name, keys):
+        found = f"{type(like).__name__} with {opened[0]}" if opened else f"{like!r:.80}"
+        raise UsageError(
+            f"replicate: the root's {path} is a {name} with {keys}, but like= has {found} there. "
+            "Pass like= with the same node types as the root's tree."
+        )
+    return opened[2].unflatten(
+        rebuild(child, arrays, model, path + key)
+        for child, model, key in zip(children, opened[1], keys, strict=True)
+    )

@@ -1,0 +1,138 @@
+"""send, recv and exchange: messages between some of a communicator's ranks."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcoll import _call, _carriers, _communicator_group
+from jaxcoll._call import Call
+from jaxcoll._checks import check_rank, static_int
+from jaxcoll._communicator import Communicator
+from jaxcoll._errors import UsageError
+from jaxcoll._jax_compat import ShapedArray
+from jaxcoll._ops.messages import LOOSE_THREAD, Parcel, messages_p
+
+
+def send(x: Any, comm: Communicator, dest: int, *, tag: int = 0) -> None:
+    """Sends the pytree `x` to rank `dest`. It completes only when `dest` receives it.
+
+    Messages match in program order: `tag` is checked, and never reorders. For traffic that
+    crosses, goes to oneself or is differentiated, use `exchange`.
+    """
+    call = _begin("send", comm)
+    _transfer(call, {_other_rank(dest, "dest", call): x}, {}, None, tag)
+
+
+def recv(like: Any, comm: Communicator, source: int, *, tag: int = 0) -> Any:
+    """Returns what rank `source` sends, which must have the tree, shapes and dtypes of `like`.
+
+    The leaves of `like` are arrays or `jax.ShapeDtypeStruct`s. Their values are not read.
+    """
+    call = _begin("recv", comm)
+    source = _other_rank(source, "source", call)
+    return _transfer(call, {}, {source: like}, like, tag)[source]
+
+
+def exchange(
+    sends: Mapping[int, Any], recvs: Mapping[int, Any], comm: Communicator, *, anchor: Any = None
+) -> dict[int, Any]:
+    """Sends and receives at once, so that the traffic may cross. Only the named ranks take part.
+
+    Args:
+      sends: for each destination, a pytree. Shapes may differ by peer.
+      recvs: for each source, a `like`, as in `recv`.
+      comm: a communicator.
+      anchor: any value that depends on what is differentiated. It makes the call join the backward
+        pass though nothing that it sends does, and gets a zero gradient.
+
+    Returns:
+      For each source, what it sent.
+    """
+    call = _begin("exchange", comm)
+    return _transfer(
+        call, _by_rank(sends, "sends", call), _by_rank(recvs, "recvs", call), anchor, 0
+    )
+
+
+def _begin(op: str, comm: Any) -> Call:
+    if not isinstance(comm, Communicator):
+        raise UsageError(f"{op}: comm={comm!r:.80} must be a Communicator. On a mesh, use permute.")
+    return Call(_communicator_group.group_of(comm), op, _call.user_line())
+
+
+def _other_rank(value: Any, name: str, call: Call) -> int:
+    rank = static_int(value, name, call.op)
+    check_rank(rank, name, call)
+    if rank == call.group.rank():
+        raise UsageError(
+            f"{call.op}: {name}={rank} is this rank, which would wait for itself. Use exchange."
+        )
+    return rank
+
+
+def _by_rank(trees: Any, name: str, call: Call) -> dict[int, Any]:
+    if not isinstance(trees, Mapping):
+        raise UsageError(f"exchange: {name}={trees!r:.80} must be a dict from ranks to pytrees.")
+    ranks = [static_int(peer, f"a rank in {name}", call.op) for peer in trees]
+    for rank in ranks:
+        check_rank(rank, f"a rank in {name}", call)
+    return dict(sorted(zip(ranks, trees.values(), strict=True), key=lambda item: item[0]))
+
+
+def _transfer(
+    call: Call, sends: dict[int, Any], recvs: dict[int, Any], anchor: Any, tag: int
+) -> dict[int, Any]:
+    tag = static_int(tag, "tag", call.op)
+    sends = jax.tree.map(lambda leaf: _call.as_array(leaf, call.op), sends)
+    outgoing = {peer: _parcel(peer, tree, tag, call) for peer, tree in sends.items()}
+    incoming = {peer: _parcel(peer, like, tag, call) for peer, like in recvs.items()}
+    _check_own_message(outgoing, incoming, call)
+
+    results = iter(
+        messages_p.bind(
+            *jax.tree.leaves(sends),
+            _thread(anchor, recvs),
+            call=call,
+            sends=tuple(outgoing.values()),
+            recvs=tuple(incoming.values()),
+        )
+    )
+    return jax.tree.map(lambda _: next(results), recvs)
+
+
+def _parcel(peer: int, tree: Any, tag: int, call: Call) -> Parcel:
+    leaves, structure = jax.tree.flatten(tree)
+    types = []
+    for leaf in leaves:
+        x = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else _call.as_array(leaf, call.op)
+        types.append(ShapedArray(x.shape, jax.dtypes.canonicalize_dtype(x.dtype, True)))
+    text = _call.describe_tree(structure)
+    return Parcel(peer, tuple(types), "" if text == "*" else text, tag)
+
+
+def _check_own_message(sends: dict[int, Parcel], recvs: dict[int, Parcel], call: Call) -> None:
+    rank = int(call.group.rank())
+    if sends.get(rank) != recvs.get(rank):
+        sent, expected = (p[rank].describe() if rank in p else "no message" for p in (sends, recvs))
+        raise UsageError(
+            f"exchange: rank {rank} sends itself {sent}, but expects {expected} from itself. Give "
+            "it the same entry in sends and in recvs.",
+            [rank],
+        )
+
+
+def _thread(anchor: Any, likes: Any) -> Any:
+    """An empty array that is differentiated with `anchor`, and batched with it or with `likes`."""
+
+    def strands(tree: Any) -> list[Array]:
+        traced = [x for x in jax.tree.leaves(tree) if isinstance(x, jax.core.Tracer)]
+        arrays = [jax.random.key_data(x) if _carriers.is_key(x.dtype) else x for x in traced]
+        return [x.ravel()[:0].real.astype(np.float32) for x in arrays]
+
+    # Integers have no derivative.
+    parts = strands(anchor) + [x.astype(np.int8).astype(np.float32) for x in strands(likes)]
+    return jnp.concatenate(parts) if parts else LOOSE_THREAD
