@@ -17,11 +17,24 @@ endif()
 
 find_package(Threads REQUIRED)
 
+# Kernels are compiled at run time, so their sources go into the library as text.
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/cc cc/*.cu cc/*.cuh)
+set(embedded "")
+foreach(name IN LISTS kernel_sources ITEMS core/kinds.h core/row_rules.h cuda/arguments.h
+                                           transport/direct/arguments.h)
+  file(READ cc/${name} text)
+  string(APPEND embedded "{\"${name}\", R\"jaxcoll(${text})jaxcoll\"},\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cc/${name})
+endforeach()
+file(CONFIGURE OUTPUT embedded/kernel_sources.inc CONTENT "@embedded@" @ONLY)
+
 # Everything that knows neither XLA nor Python.
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
      cc/core/*.cc cc/control/*.cc cc/cuda/*.cc cc/runtime/*.cc cc/transport/*.cc)
 add_library(jaxcoll STATIC ${library_sources})
-target_include_directories(jaxcoll PUBLIC cc PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded)
+target_include_directories(jaxcoll PUBLIC cc)
+set_source_files_properties(cc/cuda/compiler.cc PROPERTIES
+                            INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}/embedded)
 target_compile_options(jaxcoll PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(jaxcoll PUBLIC Threads::Threads ${CMAKE_DL_LIBS} rt)
 

@@ -11,10 +11,13 @@
 #include "control/processes/rendezvous.h"
 #include "core/library.h"
 #include "core/log.h"
+#include "cuda/compiler.h"
 #include "ffi/targets.h"
 #include "runtime/communicator.h"
+#include "runtime/gpu_site.h"
 #include "runtime/process_transport.h"
 #include "transport/mpi/job.h"
+#include "transport/nccl/api.h"
 
 namespace jaxcoll {
 namespace {
@@ -95,6 +98,7 @@ nb::list HistoryEntries() {
 std::vector<std::string> Failures() {
   nb::gil_scoped_release release;
   Communicator::InspectAll();
+  CollectGpuFaults();
   return TakeFailures();
 }
 
@@ -188,6 +192,12 @@ NB_MODULE(_core, module) {
   module.def("set_log_pipe", SetLogPipe);
   module.def("set_library_paths", SetLibraryPaths);
   module.def("watch_interrupts", WatchInterrupts);
+  module.def("direct_serves", DirectServes);
+  module.def("describe_nccl", [] { return Blocking(nccl::Load); });
+  module.def("describe_nvrtc", [] { return Blocking(cuda::DescribeCompiler); });
+  module.def("compile_kernels", [](const std::string& file, int architecture) {
+    return ToBytes(*Blocking([&] { return cuda::Compile(file, architecture); }));
+  });
   BindCommunicator(module);
 }
 

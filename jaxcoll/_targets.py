@@ -9,13 +9,14 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxcoll import _jax_compat
+from jaxcoll import _core, _jax_compat
 from jaxcoll._call import Call
 from jaxcoll._errors import UsageError
 from jaxcoll._group import Group, MeshGroup
 from jaxcoll._jax_compat import ShapedArray, hlo
-from jaxcoll._wire import Pattern
+from jaxcoll._wire import Dense, Pattern
 
+_SCALAR = ShapedArray((), np.uint32)
 _MESH_TRANSPORTS = {"cpu": ("auto", "host", "xla"), "cuda": ("auto", "nccl", "direct", "xla")}
 
 
@@ -44,10 +45,17 @@ class CustomCall:
         return rule(inner, *self.operands, **attributes)
 
 
+def _runs_direct(group: Group) -> bool:
+    """Whether its GPUs can be expected to pass the direct transport's self-test."""
+    if not isinstance(group, MeshGroup) or group.transport not in ("auto", "direct"):
+        return False
+    return jax.process_count() == 1 and _core.direct_serves(group.size)
+
+
 @functools.singledispatch
 def needs_staging(group: Group, platform: str) -> bool:
     """Whether the call may run on a transport that cannot move strided pieces."""
-    return platform == "cuda" and group.transport != "direct"
+    return platform == "cuda" and not _runs_direct(group)
 
 
 @functools.singledispatch
@@ -69,7 +77,7 @@ def _position(ctx: Any) -> Any:
 
         return [jax.shard_map(index, in_specs=(), out_specs=jax.P(), check_vma=False)()]
 
-    return _jax_compat.trace_into(ctx, position, [], [ShapedArray((), np.uint32)])[0]
+    return _jax_compat.trace_into(ctx, position, [], [_SCALAR])[0]
 
 
 @emit.register
@@ -87,9 +95,36 @@ def _emit_on_mesh(group: MeshGroup, ctx: Any, custom_call: CustomCall) -> Sequen
     else:
         members, position = group.members(mesh), _position(ctx)
     attributes = {"group": group.name, "members": members, "transport": group.transport}
+    target = "jaxcoll_mesh_v1"
+    needs_host = not custom_call.attributes.get("drops", isinstance(custom_call.pattern, Dense))
+    if platform == "cuda" and group.command_buffers and not needs_host and _runs_direct(group):
+        target, position = (
+            "jaxcoll_captured_v1",
+            _bind(group, ctx, custom_call, position, attributes),
+        )
     return dataclasses.replace(
         custom_call,
         operands=[*custom_call.operands, position],
-        operand_types=[*custom_call.operand_types, ShapedArray((), np.uint32)],
+        operand_types=[*custom_call.operand_types, _SCALAR],
         attributes=custom_call.attributes | attributes,
-    ).build(ctx, "jaxcoll_mesh_v1")
+    ).build(ctx, target)
+
+
+def _bind(
+    group: MeshGroup, ctx: Any, like: CustomCall, position: Any, attributes: dict[str, Any]
+) -> Any:
+    """The number by which captured kernels find their group.
+
+    A command buffer replays without the host, so this call sets the group up and reports earlier
+    faults. It is the same for all calls of a group, and XLA merges them.
+    """
+    label = {
+        "description": "the start of captured calls",
+        "source": "command_buffers",
+        "meaning": 0,
+    }
+    attributes = {**Dense().attributes(), **label, **attributes, "size": group.size}
+    binding = CustomCall(
+        like.platform, like.call, Dense(), [position], [_SCALAR], [_SCALAR], {}, attributes
+    )
+    return binding.build(ctx, "jaxcoll_bind_v1")[0]

@@ -32,6 +32,15 @@ class Faults {
   std::vector<int> ranks_;
 };
 
+Status CheckAlarm(const Call& call, std::span<const Counts> counts) {
+  Faults faults;
+  for (int rank = 0; rank < call.size; ++rank) {
+    if (counts[rank].at(kSendCounts, 0) >= 0) continue;
+    faults.Add({rank}, "rank ", rank, " has ", counts[rank].at(kSendOffsets, 0));
+  }
+  return faults.Raise(Code::kUsage, call.alarm.c_str());
+}
+
 Status CheckSends(std::span<const Counts> counts) {
   const int size = std::ssize(counts);
   Faults faults;
@@ -156,6 +165,7 @@ Status CheckSlices(const Call& call, std::span<const Counts> counts) {
 }  // namespace
 
 Status CheckCounts(const Call& call, std::span<const Counts> counts) {
+  if (!call.alarm.empty()) JAXCOLL_TRY(CheckAlarm(call, counts));
   if (call.drops) return {};
   JAXCOLL_TRY(call.pattern == Pattern::kSlices ? CheckSlices(call, counts) : CheckSends(counts));
   // Plans follow the senders' counts, so memory safety does not need this one.

@@ -1,7 +1,6 @@
 #include "control/verdict.h"
 
 #include <algorithm>
-#include <map>
 
 #include "control/count_checks.h"
 #include "core/text.h"
@@ -9,23 +8,7 @@
 namespace jaxcoll {
 namespace {
 
-constexpr size_t kListedTexts = 5;
 constexpr char kUsable[] = "No data was sent. The group is still usable.";
-
-// The ranks that share each key: the commonest first, and of equals the one with the lowest rank.
-template <typename Key>
-std::vector<std::vector<int>> Factions(std::span<const Key> keys) {
-  std::map<Key, size_t> index;
-  std::vector<std::vector<int>> factions;
-  for (int rank = 0; rank < std::ssize(keys); ++rank) {
-    const auto [entry, added] = index.try_emplace(keys[rank], factions.size());
-    if (added) factions.emplace_back();
-    factions[entry->second].push_back(rank);
-  }
-  std::ranges::stable_sort(factions, std::greater(),
-                           [](const auto& ranks) { return ranks.size(); });
-  return factions;
-}
 
 const Label& LabelOf(const Proposal& proposal) {
   static const Label unknown = {"an unknown call", "unknown line"};
@@ -82,34 +65,6 @@ bool IsDerivative(std::string_view text) {
 
 std::string NameCall(std::string_view group, int64_t number, const Label& label) {
   return Cat("call ", number, " on ", group, " (", label.source, ")");
-}
-
-std::string ListByRank(std::span<const std::string> texts) {
-  const auto factions = Factions(texts);
-  std::vector<std::string> names;
-  size_t width = 0;
-  for (size_t i = 0; i < std::min(factions.size(), kListedTexts); ++i) {
-    names.push_back(NameRanks(factions[i]) + ":");
-    width = std::max(width, names.back().size());
-  }
-  std::string list;
-  for (size_t i = 0; i < names.size(); ++i) {
-    names[i].resize(width, ' ');
-    list += Cat("  ", names[i], " ", texts[factions[i][0]], "\n");
-  }
-  if (factions.size() > names.size()) {
-    list += Cat("  and ", factions.size() - names.size(), " more kinds\n");
-  }
-  return list;
-}
-
-std::vector<int> OddRanks(std::span<const std::string> texts) {
-  const std::string& usual = texts[Factions(texts)[0][0]];
-  std::vector<int> odd;
-  for (int rank = 0; rank < std::ssize(texts); ++rank) {
-    if (texts[rank] != usual) odd.push_back(rank);
-  }
-  return odd;
 }
 
 Status JudgeHeaders(const Round& round) {

@@ -7,6 +7,7 @@
 
 #include "control/board.h"
 #include "core/counts.h"
+#include "core/factions.h"
 
 namespace jaxcoll {
 
@@ -21,12 +22,5 @@ bool IsDerivative(std::string_view text);
 
 // "call 41 on 'world' (train.py:88)"
 std::string NameCall(std::string_view group, int64_t number, const Label& label);
-
-// One indented line for each distinct text, with the ranks that have it, the commonest first.
-// Short for any number of ranks.
-std::string ListByRank(std::span<const std::string> texts);
-
-// The ranks whose text is not the commonest.
-std::vector<int> OddRanks(std::span<const std::string> texts);
 
 }  // namespace jaxcoll

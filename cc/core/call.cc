@@ -8,6 +8,7 @@ namespace jaxcoll {
 namespace {
 
 constexpr int kMaxRanks = 1 << 20;
+constexpr int64_t kMaxSlices = 1 << 30;
 constexpr int64_t kMaxRows = 0xffffffff;  // Offsets are tallied as uint32.
 
 class Hash {
@@ -49,7 +50,12 @@ const char* DenseFault(const Call& call) {
   }
   const bool many_sources = call.route == Route::kAll || call.route == Route::kToRoot;
   if (reduces && !many_sources) return "it reduces a single source";
+  const bool splits = call.splits();
+  if (reduces && call.route == Route::kToRoot && splits) return "it splits for one rank";
   for (const Leaf& leaf : call.leaves) {
+    if (leaf.input_bytes && (leaf.split_bytes != 0) != splits) {
+      return "it splits only some of its operands";
+    }
     if (!Cuts(leaf.input_bytes, leaf.split_bytes, call.size) ||
         !Cuts(leaf.output_bytes, leaf.concat_bytes, call.size)) {
       return "its ranks do not divide a buffer";
@@ -82,10 +88,11 @@ const char* CountedFault(const Call& call) {
   if (call.reduction != Reduction::kNone) return "it reduces counted rows";
   if (call.pattern == Pattern::kRows) {
     if (call.slices != 1 || !call.has_index[kSendCounts]) return "it lacks one count for each peer";
-  } else if (call.slices < 0 || call.slices > kMaxRows || call.drops ||
+  } else if (call.slices < 0 || call.slices > kMaxSlices / call.size ||
              std::ranges::count(call.has_index, false)) {
     return "it lacks the sizes or offsets of its slices";
   }
+  if (!call.alarm.empty() && call.slices == 0) return "it has no count to raise its alarm with";
   for (const Leaf& leaf : call.leaves) {
     if (!IsProduct(leaf.input_bytes, call.input_rows, leaf.row_bytes) ||
         !IsProduct(leaf.output_bytes, call.output_rows, leaf.row_bytes)) {
@@ -122,22 +129,11 @@ const char* Fault(const Call& call) {
 
 }  // namespace
 
-int64_t ElementBytes(Element element) {
-  constexpr int64_t kBytes[] = {1, 1, 1, 4, 4, 8, 8, 2, 2, 4, 8};
-  return kBytes[static_cast<int>(element)];
-}
+bool Call::splits() const { return std::ranges::any_of(leaves, &Leaf::split_bytes); }
 
 bool Call::Connects(int source, int destination) const {
-  switch (route) {
-    case Route::kFromRoot:
-      return source == root;
-    case Route::kToRoot:
-      return destination == root;
-    case Route::kPairs:
-      return sources[destination] == source;
-    default:
-      return true;
-  }
+  const int paired_source = route == Route::kPairs ? sources[destination] : -1;
+  return jaxcoll::Connects(route, root, paired_source, source, destination);
 }
 
 Status Call::Seal() {
@@ -146,7 +142,7 @@ Status Call::Seal() {
                                     fault, ". Make it with one of jaxcoll's functions."));
   }
   Hash hash;
-  hash.Add(pattern, size, route, root, reduction, slices, drops, leaves.size());
+  hash.Add(pattern, size, route, root, reduction, slices, drops, alarm.empty(), leaves.size());
   for (int source : sources) hash.Add(source);
   for (const Leaf& leaf : leaves) {
     // The ranks of a counted call may hold different numbers of rows.

@@ -1,8 +1,5 @@
 // What is fixed about a call site when its program is compiled. A Call is immutable once sealed,
 // and then any thread may read it.
-//
-// The enums' values are custom-call attributes (see jaxcoll/_wire.py), and so they are stored in
-// compilation caches: append to them, and never renumber.
 #pragma once
 
 #include <array>
@@ -12,26 +9,10 @@
 #include <string>
 #include <vector>
 
+#include "core/kinds.h"
 #include "core/status.h"
 
 namespace jaxcoll {
-
-enum class Pattern {
-  kDense,     // Equal pieces, whose sizes are static.
-  kRows,      // One run of rows for each pair, counted at run time.
-  kSlices,    // Several runs for each pair, placed by the sender in an output that is kept.
-  kMessages,  // Whole leaves between the ranks that are named. The others take no part.
-};
-
-// Which pairs of a kDense call carry a piece. A rank that receives none gets zeros.
-enum class Route { kAll, kFromRoot, kToRoot, kPairs };
-
-enum class Reduction { kNone, kSum, kProd, kMin, kMax };
-
-// The types that transports reduce. Lowering maps every other dtype onto these.
-enum class Element { kBytes, kS8, kU8, kS32, kU32, kS64, kU64, kF16, kBF16, kF32, kF64 };
-
-int64_t ElementBytes(Element element);
 
 struct Leaf {
   int64_t input_bytes = 0;
@@ -48,7 +29,8 @@ struct Leaf {
   int64_t row_bytes = 0;
 
   // Output that no piece covers gets this value, repeated to 16 bytes. A run to fill always
-  // starts on an element boundary.
+  // starts on an element boundary. With kSlices, only the rows past the sum of the rank's
+  // receive counts get it.
   bool fills = true;
   std::array<std::byte, 16> fill = {};
 };
@@ -74,9 +56,6 @@ struct Header {
   bool operator==(const Header&) const = default;
 };
 
-// Positions in `Request::indices` and `Request::tallies`.
-enum IndexSlot { kSendCounts, kSendOffsets, kRecvCounts, kRecvOffsets, kIndexSlots };
-
 struct Call {
   Pattern pattern = Pattern::kDense;
   int size = 0;  // Of the group.
@@ -94,7 +73,10 @@ struct Call {
   int64_t output_rows = 0;
   int64_t slices = 1;  // For each peer.
   std::array<bool, kIndexSlots> has_index = {};
-  bool drops = false;  // kRows: clamp bad counts, and raise nothing.
+  bool drops = false;  // Clamp bad counts, and raise nothing. Slices must not overlap then.
+  // If not empty, a rank whose first send count is negative raises this on every rank, even with
+  // `drops`. Its first send offset holds the value at fault.
+  std::string alarm;
 
   // kMessages.
   std::vector<Message> sends;
@@ -107,9 +89,17 @@ struct Call {
   bool checks() const { return header.meaning != 0; }
 
   // kDense.
+  bool splits() const;
   bool Connects(int source, int destination) const;
   int64_t PieceBytes(const Leaf& leaf) const {
     return leaf.split_bytes ? leaf.input_bytes / size : leaf.input_bytes;
+  }
+  // Whether a piece is more than one run there.
+  bool StridedInput(const Leaf& leaf) const {
+    return leaf.split_bytes && leaf.split_bytes < PieceBytes(leaf);
+  }
+  bool StridedOutput(const Leaf& leaf) const {
+    return leaf.concat_bytes && leaf.concat_bytes < PieceBytes(leaf);
   }
 
   // Checks that no plan for this call can leave its buffers, and sets `header.layout`.

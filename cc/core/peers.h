@@ -1,6 +1,7 @@
 // What a transport may ask of the control plane.
 #pragma once
 
+#include <chrono>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -27,6 +28,9 @@ class Peers {
   // 100 ms and gives up on an error. It turns bad when a peer is lost, on an abort, on Ctrl-C,
   // and when the current call outlasts the timeout.
   virtual Status Health() = 0;
+
+  // How long work that is queued on a device may make no progress.
+  virtual std::chrono::milliseconds timeout() const { return std::chrono::milliseconds::max(); }
 };
 
 }  // namespace jaxcoll

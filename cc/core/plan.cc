@@ -97,16 +97,24 @@ Plan PlanRows(const Call& call, int rank, std::span<const Counts> counts) {
 }
 
 Plan PlanSlices(const Call& call, int rank, std::span<const Counts> counts) {
+  const auto run = [&](IndexSlot side, int source, int destination, int64_t slice) {
+    const Counts& from = counts[source];
+    const int64_t i = destination * call.slices + slice;
+    return RowRun{from.at(side, i), SliceRows(from.at(kSendOffsets, i), from.at(kRecvOffsets, i),
+                                              from.at(kSendCounts, i), from.input_rows(),
+                                              counts[destination].output_rows())};
+  };
   Plan plan;
-  const Counts& mine = counts[rank];
+  Rows packed = 0;
   for (int peer = 0; peer < call.size; ++peer) {
     for (int64_t slice = 0; slice < call.slices; ++slice) {
-      const int64_t out = peer * call.slices + slice, in = rank * call.slices + slice;
-      AddRows(call, peer, {mine.at(kSendOffsets, out), mine.at(kSendCounts, out)}, plan.sends);
-      AddRows(call, peer, {counts[peer].at(kRecvOffsets, in), counts[peer].at(kSendCounts, in)},
-              plan.recvs);
+      AddRows(call, peer, run(kSendOffsets, rank, peer, slice), plan.sends);
+      AddRows(call, peer, run(kRecvOffsets, peer, rank, slice), plan.recvs);
+      packed += Clamp(counts[rank].at(kRecvCounts, peer * call.slices + slice), 0,
+                      call.output_rows - packed);
     }
   }
+  AddGap(call, packed, call.output_rows, plan.fills);
   return plan;
 }
 

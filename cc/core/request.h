@@ -28,6 +28,7 @@ struct Request {
 
   // GPU only.
   void* stream = nullptr;
+  int devices = 1;               // How many the program runs on.
   std::span<std::byte> scratch;  // Staging for a transport that cannot move strided pieces.
 };
 

@@ -51,4 +51,10 @@ inline RowRun NextRecv(RowRun previous, Rows offset, Rows next_offset, Rows offe
   return {start, Clamp(offered, 0, limit - start)};
 }
 
+// The rows of a slice that lie inside both buffers. If that is not 0, its offsets are in range.
+inline Rows SliceRows(Rows from, Rows to, Rows count, Rows input_rows, Rows output_rows) {
+  if (from < 0 || to < 0 || from > input_rows || to > output_rows) return 0;
+  return Clamp(Clamp(count, 0, input_rows - from), 0, output_rows - to);
+}
+
 }  // namespace jaxcoll

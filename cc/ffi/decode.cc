@@ -199,6 +199,7 @@ Result<Call> DecodeCall(Attributes& attributes) {
     call.output_rows = attributes.Integer("output_rows");
     call.slices = attributes.Integer("slices");
     call.drops = attributes.Choice("drops", 1);
+    if (attributes.Has("alarm")) call.alarm = attributes.Text("alarm");
     const int64_t indices = attributes.Choice("indices", (1 << kIndexSlots) - 1);
     for (int slot = 0; slot < kIndexSlots; ++slot) call.has_index[slot] = indices >> slot & 1;
   } else {

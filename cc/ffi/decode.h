@@ -18,6 +18,7 @@ class Attributes {
  public:
   explicit Attributes(xla::ffi::Dictionary dictionary) : dictionary_(dictionary) {}
 
+  bool Has(std::string_view name) const { return dictionary_.contains(name); }
   int64_t Integer(std::string_view name);
   // An integer from 0 to `last`.
   int64_t Choice(std::string_view name, int64_t last);

@@ -4,6 +4,7 @@
 
 #include "control/verdict.h"
 #include "core/text.h"
+#include "runtime/gpu_transport.h"
 #include "transport/host/shared_memory.h"
 #include "transport/mpi/transport.h"
 
@@ -41,7 +42,7 @@ Result<std::unique_ptr<Transport>> MakeProcessTransport(Peers& peers, int hosts,
       name.status(), "the ranks' settings differ.", "Configure every rank alike."));
   if (*name == "host") return host::MakeSharedMemoryTransport(peers);
   if (*name == "mpi") return mpi::MakeTransport(peers);
-  return Status(Code::kUsage, "this build has no transport for GPU communicators.");
+  return MakeProcessGpuTransport(peers, settings.device_memory);
 }
 
 }  // namespace jaxcoll

@@ -220,6 +220,8 @@ Status FailMeeting(const Meeting& meeting, const Status& cause) {
   return FailRun(meeting.run, cause, site.partition->positions() > site.call.size);
 }
 
+double MeshTimeout() { return Immortal<Meetings>().timeout_seconds; }
+
 void SetMeshTimeout(double seconds) { Immortal<Meetings>().timeout_seconds = seconds; }
 
 }  // namespace jaxcoll

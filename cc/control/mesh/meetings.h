@@ -39,5 +39,6 @@ Status FailRun(int64_t run, const Status& cause, bool strands_others);
 Status FailMeeting(const Meeting& meeting, const Status& cause);
 
 void SetMeshTimeout(double seconds);
+double MeshTimeout();
 
 }  // namespace jaxcoll

@@ -21,6 +21,7 @@ class ProcessBoard final : public Board {
   int rank() const override { return member_->roster().rank(); }
   int size() const override { return member_->roster().size(); }
   Status Health() override { return watchdog_.Health(); }
+  std::chrono::milliseconds timeout() const override { return member_->patience().timeout; }
 
   // Any thread.
   Member& member() const { return *member_; }

@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "control/mesh/meetings.h"
-#include "core/text.h"
-#include "ffi/decode.h"
+#include "ffi/mesh.h"
 #include "ffi/state.h"
 #include "runtime/cpu_site.h"
 
@@ -12,27 +11,6 @@ namespace jaxcoll::ffi {
 namespace {
 
 namespace xf = xla::ffi;
-
-Result<Site> DecodeSite(Attributes& attributes) {
-  Site site;
-  JAXCOLL_ASSIGN(site.call, DecodeCall(attributes));
-  if (site.call.pattern == Pattern::kMessages) attributes.Reject("pattern");
-  const std::string name = attributes.Text("group");
-  const std::span<const int64_t> members = attributes.Integers("members");
-  JAXCOLL_TRY(attributes.status());
-  JAXCOLL_ASSIGN(site.partition, Partition::Intern(name, site.call.size, members));
-  return site;
-}
-
-// The last operand: where the device is in the mesh.
-Result<const uint32_t*> FindPosition(const Site& site, const xf::RemainingArgs& operands) {
-  if (!operands.empty()) {
-    const auto buffer = operands.get<xf::BufferR0<xf::U32>>(operands.size() - 1);
-    if (buffer.has_value()) return buffer->typed_data();
-  }
-  return Status(Code::kUsage, Cat("the last operand of '", site.call.label->description,
-                                  "' must be the device's position, as a uint32 scalar."));
-}
 
 class XlaWorkers : public Workers {
  public:
@@ -71,7 +49,7 @@ xf::Future ExecuteOnCpu(State<CpuSite>* state, xf::RunId run, xf::ThreadPool poo
   const Status refusal = Guarded([&]() -> Status {
     const Site& site = state->value->site();
     JAXCOLL_TRY(DecodeRequest(site.call, operands, results, 0, seat->request));
-    JAXCOLL_ASSIGN(const uint32_t* position, FindPosition(site, operands));
+    JAXCOLL_ASSIGN(const uint32_t* position, LastOperand(site.call, operands));
     JAXCOLL_TRY(site.CheckPosition(*position));
     XlaWorkers workers(pool);
     state->value->Enter(run.run_id, *position, seat, workers);
@@ -92,8 +70,8 @@ XLA_FFI_DEFINE_HANDLER(kExecuteOnCpu, ExecuteOnCpu,
 
 }  // namespace
 
-std::vector<Target> MeshTargets() {
-  return {MakeTarget<CpuSite, MakeCpuSite>("jaxcoll_mesh_v1", "cpu", kExecuteOnCpu)};
+Target CpuMeshTarget() {
+  return MakeTarget<CpuSite, MakeCpuSite>("jaxcoll_mesh_v1", "cpu", kExecuteOnCpu);
 }
 
 }  // namespace jaxcoll::ffi

@@ -1,0 +1,70 @@
+// What the host passes to the kernels of local.cu. Both compile this file.
+#pragma once
+
+#include "core/kinds.h"
+#include "core/row_rules.h"
+
+namespace jaxcoll::cuda {
+
+using Bytes = long long;
+
+constexpr int kWarp = 32;
+// What a warp moves in one step: four 16-byte loads in flight for each lane.
+constexpr Bytes kTileBytes = kWarp * 4 * 16;
+
+constexpr Bytes Tiles(Bytes bytes) { return (bytes + kTileBytes - 1) / kTileBytes; }
+
+// Runs of `run_bytes`, each `stride_bytes` after the one before. Contiguous if `run_bytes` is 0.
+struct Strided {
+  char* base;
+  Bytes run_bytes;
+  Bytes stride_bytes;
+};
+
+struct FillValue {
+  unsigned long long low, high;
+};
+
+// NaN in every common floating-point type, and -1 in signed integers.
+constexpr FillValue kPoison = {~0ull, ~0ull};
+
+struct Move {
+  Strided from;  // With a null base, the move writes `fill` to a contiguous `to`.
+  Strided to;
+  Bytes bytes;
+  FillValue fill;
+};
+
+constexpr int kMoveThreads = 256;
+
+// Pinned host memory, through which the host follows work that it may have to abort.
+struct Progress {
+  int aborted;
+  unsigned long long completed;  // The last call that ended before an abort.
+};
+
+struct MoveArguments {
+  // If not null, the launch is one block. It makes its moves if the host has aborted, and else
+  // records `call` as completed.
+  volatile Progress* progress;
+  unsigned long long call;
+  int count;
+  Move moves[kWarp];
+};
+
+// Pinned host memory, through which counts reach the host.
+struct Inbox {
+  static constexpr int kLength = 1024;
+  Rows values[kIndexSlots][kLength];
+  unsigned ticket;  // Publishes `values`.
+};
+
+struct ReadArguments {
+  IndexArray indices[kIndexSlots];  // Null data for those that are absent.
+  Rows first;
+  int count;
+  unsigned ticket;
+  Inbox* inbox;
+};
+
+}  // namespace jaxcoll::cuda

@@ -1,0 +1,92 @@
+// The CUDA driver, loaded at run time, and owners for its handles. Any thread.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "core/status.h"
+
+namespace jaxcoll::cuda {
+
+using Context = void*;
+using Stream = void*;
+
+constexpr int kNotReady = 600;
+
+// Each function returns a CUresult. Device addresses are passed as pointers.
+struct Driver {
+  int (*Init)(unsigned flags);
+  int (*GetErrorName)(int result, const char** name);
+  int (*DeviceGetCount)(int* count);
+  int (*DeviceGet)(int* device, int ordinal);
+  int (*DeviceGetAttribute)(int* value, int attribute, int device);
+  int (*DeviceCanAccessPeer)(int* can, int device, int peer);
+  int (*DevicePrimaryCtxRetain)(Context* context, int device);
+  int (*CtxGetCurrent)(Context* context);
+  int (*CtxSetCurrent)(Context context);
+  int (*CtxGetDevice)(int* device);
+  int (*CtxEnablePeerAccess)(Context peer, unsigned flags);
+  int (*PointerGetAttribute)(void* value, int attribute, const void* address);
+  int (*MemAlloc)(void** address, size_t bytes);
+  int (*MemFree)(void* address);
+  int (*MemHostAlloc)(void** address, size_t bytes, unsigned flags);
+  int (*MemFreeHost)(void* address);
+  int (*MemcpyAsync)(void* destination, const void* source, size_t bytes, Stream stream);
+  int (*MemsetD32Async)(void* destination, unsigned value, size_t count, Stream stream);
+  int (*StreamGetCtx)(Stream stream, Context* context);
+  int (*StreamQuery)(Stream stream);
+  int (*StreamSynchronize)(Stream stream);
+  int (*StreamWaitEvent)(Stream stream, void* event, unsigned flags);
+  int (*ThreadExchangeStreamCaptureMode)(int* mode);
+  int (*EventCreate)(void** event, unsigned flags);
+  int (*EventDestroy)(void* event);
+  int (*EventRecord)(void* event, Stream stream);
+  int (*ModuleLoadData)(void** module, const void* image);
+  int (*ModuleGetFunction)(void** function, void* module, const char* name);
+  int (*ModuleGetGlobal)(void** address, size_t* bytes, void* module, const char* name);
+  int (*LaunchKernel)(void* function, unsigned blocks, unsigned, unsigned, unsigned threads,
+                      unsigned, unsigned, unsigned shared_bytes, Stream stream, void** arguments,
+                      void** extra);
+};
+
+Status LoadDriver();
+
+// Only after LoadDriver has succeeded. Tests may replace its entries.
+Driver& driver();
+
+Status Check(int result, const char* function);
+
+#define JAXCOLL_CUDA(function, ...) \
+  JAXCOLL_TRY(::jaxcoll::cuda::Check(::jaxcoll::cuda::driver().function(__VA_ARGS__), #function))
+
+// Makes a context current on this thread, for a scope.
+class ScopedContext {
+ public:
+  explicit ScopedContext(Context context);
+  ~ScopedContext();
+  ScopedContext(const ScopedContext&) = delete;
+  ScopedContext& operator=(const ScopedContext&) = delete;
+
+ private:
+  const Context context_;
+  Context previous_ = nullptr;
+};
+
+// Releasing memory waits for the device's running kernels.
+struct Releaser {
+  Context context;
+  int (*release)(void*);
+  void operator()(void* handle) const;
+};
+using Handle = std::unique_ptr<void, Releaser>;
+
+Result<Handle> AllocateOnDevice(Context context, size_t bytes);
+// Zeroed, and mapped into every device at the same address.
+Result<Handle> AllocatePinned(Context context, size_t bytes);
+Result<Handle> CreateEvent(Context context);
+
+// Copies between the device and ordinary host memory, once the stream's work is done.
+Status CopyNow(void* destination, const void* source, size_t bytes, Stream stream);
+
+}  // namespace jaxcoll::cuda

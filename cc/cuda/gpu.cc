@@ -1,0 +1,96 @@
+#include "cuda/gpu.h"
+
+#include "core/immortal.h"
+#include "cuda/compiler.h"
+
+namespace jaxcoll::cuda {
+namespace {
+
+struct Gpus {
+  std::mutex mutex;
+  std::map<Context, Gpu> by_context;
+};
+
+}  // namespace
+
+Result<Gpu*> Gpu::Of(Context context) {
+  constexpr int kMultiprocessorCount = 16, kCapabilityMajor = 75, kCapabilityMinor = 76;
+  Gpus& gpus = Immortal<Gpus>();
+  std::lock_guard lock(gpus.mutex);
+  Gpu& gpu = gpus.by_context[context];
+  if (gpu.context_) return &gpu;
+  const ScopedContext scope(context);
+  int major, minor;
+  JAXCOLL_CUDA(CtxGetDevice, &gpu.device_);
+  JAXCOLL_CUDA(DeviceGetAttribute, &gpu.multiprocessors_, kMultiprocessorCount, gpu.device_);
+  JAXCOLL_CUDA(DeviceGetAttribute, &major, kCapabilityMajor, gpu.device_);
+  JAXCOLL_CUDA(DeviceGetAttribute, &minor, kCapabilityMinor, gpu.device_);
+  gpu.architecture_ = 10 * major + minor;
+  gpu.context_ = context;
+  return &gpu;
+}
+
+Result<Gpu*> Gpu::OfStream(Stream stream) {
+  JAXCOLL_TRY(LoadDriver());
+  Context context;
+  JAXCOLL_CUDA(StreamGetCtx, stream, &context);
+  return Of(context);
+}
+
+Result<Gpu*> Gpu::OfAddress(const void* device_memory) {
+  constexpr int kDeviceOrdinal = 9;
+  JAXCOLL_TRY(LoadDriver());
+  int ordinal, device;
+  Context context;
+  JAXCOLL_CUDA(PointerGetAttribute, &ordinal, kDeviceOrdinal, device_memory);
+  JAXCOLL_CUDA(DeviceGet, &device, ordinal);
+  JAXCOLL_CUDA(DevicePrimaryCtxRetain, &context, device);  // The one that XLA uses.
+  return Of(context);
+}
+
+Result<void*> Gpu::Module(const std::string& file) {
+  std::lock_guard lock(mutex_);
+  void*& module = modules_[file];
+  if (!module) {
+    JAXCOLL_ASSIGN(const std::string* cubin, Compile(file, architecture_));
+    JAXCOLL_CUDA(ModuleLoadData, &module, cubin->data());
+  }
+  return module;
+}
+
+Result<void*> Gpu::Kernel(const std::string& file, const char* name) {
+  const ScopedContext scope(context_);
+  JAXCOLL_ASSIGN(void* const module, Module(file));
+  void* kernel;
+  JAXCOLL_CUDA(ModuleGetFunction, &kernel, module, name);
+  return kernel;
+}
+
+Result<void*> Gpu::Variable(const std::string& file, const char* name) {
+  const ScopedContext scope(context_);
+  JAXCOLL_ASSIGN(void* const module, Module(file));
+  void* address;
+  JAXCOLL_CUDA(ModuleGetGlobal, &address, nullptr, module, name);
+  return address;
+}
+
+Result<int> CountGpus() {
+  JAXCOLL_TRY(LoadDriver());
+  int count;
+  JAXCOLL_CUDA(DeviceGetCount, &count);
+  return count;
+}
+
+Result<bool> AllHavePeerAccess() {
+  JAXCOLL_ASSIGN(const int count, CountGpus());
+  for (int pair = 0; pair < count * count; ++pair) {
+    int device, peer, can = 1;
+    JAXCOLL_CUDA(DeviceGet, &device, pair / count);
+    JAXCOLL_CUDA(DeviceGet, &peer, pair % count);
+    if (device != peer) JAXCOLL_CUDA(DeviceCanAccessPeer, &can, device, peer);
+    if (!can) return false;
+  }
+  return true;
+}
+
+}  // namespace jaxcoll::cuda

@@ -1,0 +1,53 @@
+// One GPU, as this process sees it.
+#pragma once
+
+#include <map>
+#include <mutex>
+#include <string>
+
+#include "cuda/driver.h"
+
+namespace jaxcoll::cuda {
+
+// Immortal. Any thread may call it.
+class Gpu {
+ public:
+  // XLA's device ordinals need not be CUDA's, so a GPU is found from something that lives on it.
+  static Result<Gpu*> OfStream(Stream stream);
+  static Result<Gpu*> OfAddress(const void* device_memory);
+
+  Context context() const { return context_; }
+  int device() const { return device_; }
+  int multiprocessors() const { return multiprocessors_; }
+
+  // Compiles and loads `file` on first use. Loading waits for the GPU's running kernels, so ask
+  // for every kernel before launching one that waits for a peer.
+  Result<void*> Kernel(const std::string& file, const char* name);
+  Result<void*> Variable(const std::string& file, const char* name);
+
+ private:
+  static Result<Gpu*> Of(Context context);
+  Result<void*> Module(const std::string& file);
+
+  Context context_ = nullptr;
+  int device_ = 0;
+  int multiprocessors_ = 0;
+  int architecture_ = 0;
+  std::mutex mutex_;
+  std::map<std::string, void*> modules_;
+};
+
+template <typename Arguments>
+Status Launch(void* kernel, int blocks, int threads, Stream stream, const Arguments& arguments) {
+  void* pointers[] = {const_cast<Arguments*>(&arguments)};
+  JAXCOLL_CUDA(LaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, nullptr);
+  return {};
+}
+
+// The number of GPUs that CUDA shows to this process.
+Result<int> CountGpus();
+
+// Whether each of them can read and write the memory of all others.
+Result<bool> AllHavePeerAccess();
+
+}  // namespace jaxcoll::cuda

@@ -1,0 +1,136 @@
+// Copies and fills, a tile at a time. All 32 lanes of a warp call each function together.
+#pragma once
+
+#include "cuda/arguments.h"
+
+namespace jaxcoll::cuda {
+
+constexpr unsigned kAllLanes = 0xffffffff;
+
+__forceinline__ int Lane() { return threadIdx.x % kWarp; }
+
+template <typename T>
+__forceinline__ T FromLane(T value, int lane) {
+  return __shfl_sync(kAllLanes, value, lane);
+}
+
+template <typename T>
+__forceinline__ T* FromLane(T* pointer, int lane) {
+  return reinterpret_cast<T*>(FromLane(reinterpret_cast<Bytes>(pointer), lane));
+}
+
+// A warp's share of a series of tiles: every `stride`-th, from `next`.
+struct Share {
+  Bytes next;
+  int stride;
+
+  // Each lane brings one run of `bytes`. Calls `visit(lane, position, bytes)` for this warp's
+  // tiles.
+  template <typename Visit>
+  __forceinline__ void Take(Bytes bytes, Visit visit) {
+    const Bytes tiles = Tiles(bytes);
+    Bytes end = tiles;
+    for (int distance = 1; distance < kWarp; distance *= 2) {
+      const Bytes before = __shfl_up_sync(kAllLanes, end, distance);
+      if (Lane() >= distance) end += before;
+    }
+    const Bytes total = FromLane(end, kWarp - 1);
+    for (; next < total; next += stride) {
+      const int lane = __popc(__ballot_sync(kAllLanes, end <= next));
+      const Bytes position = (next - FromLane(end - tiles, lane)) * kTileBytes;
+      visit(lane, position, static_cast<int>(min(FromLane(bytes, lane) - position, kTileBytes)));
+    }
+    next -= total;
+  }
+};
+
+// The offsets of one tile of a strided region. It divides 64-bit numbers once, not for each load.
+class Walk {
+ public:
+  __forceinline__ Walk(Bytes run_bytes, Bytes stride_bytes, Bytes position) {
+    if (run_bytes == 0) {
+      start_ = position;
+      return;
+    }
+    const Bytes run = position / run_bytes, within = position - run * run_bytes;
+    start_ = run * stride_bytes + within;
+    gap_ = stride_bytes - run_bytes;
+    first_ = min(run_bytes - within, kTileBytes);
+    run_ = min(run_bytes, kTileBytes);
+  }
+
+  __forceinline__ Bytes operator()(unsigned i) const {
+    return start_ + i + (i < first_ ? 0 : gap_ * (1 + (i - first_) / run_));
+  }
+
+  // Has a low bit set for each alignment that the tile lacks.
+  __forceinline__ unsigned misalignment() const { return start_ | gap_ | first_ | run_; }
+
+ private:
+  Bytes start_;
+  Bytes gap_ = 0;
+  unsigned first_ = kTileBytes;  // What is left of the first run.
+  unsigned run_ = kTileBytes;
+};
+
+__forceinline__ unsigned LowBits(const void* pointer) { return reinterpret_cast<Bytes>(pointer); }
+
+template <typename Unit>
+__forceinline__ void CopyUnits(const char* source, const Walk& from, char* destination,
+                               const Walk& to, int bytes) {
+  constexpr int kStep = kWarp * sizeof(Unit);
+#pragma unroll 1
+  for (int first = Lane() * sizeof(Unit); first < bytes; first += 4 * kStep) {
+    Unit values[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int at = first + i * kStep;
+      if (at < bytes) values[i] = __ldcg(reinterpret_cast<const Unit*>(source + from(at)));
+    }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int at = first + i * kStep;
+      if (at < bytes) __stcg(reinterpret_cast<Unit*>(destination + to(at)), values[i]);
+    }
+  }
+}
+
+// Uses the widest loads that this tile's alignment allows.
+__forceinline__ void CopyTile(Strided source, Strided destination, Bytes position, int bytes) {
+  const Walk from(source.run_bytes, source.stride_bytes, position);
+  const Walk to(destination.run_bytes, destination.stride_bytes, position);
+  const unsigned odd = LowBits(source.base) | LowBits(destination.base) | from.misalignment() |
+                       to.misalignment() | bytes;
+  if (odd % 16 == 0) {
+    CopyUnits<uint4>(source.base, from, destination.base, to, bytes);
+  } else if (odd % 4 == 0) {
+    CopyUnits<unsigned>(source.base, from, destination.base, to, bytes);
+  } else if (odd % 2 == 0) {
+    CopyUnits<unsigned short>(source.base, from, destination.base, to, bytes);
+  } else {
+    CopyUnits<unsigned char>(source.base, from, destination.base, to, bytes);
+  }
+}
+
+// Elements are aligned to their size, so an address says which byte of the value belongs there.
+__forceinline__ void FillTile(char* destination, int bytes, FillValue fill) {
+  const int head = min(bytes, static_cast<int>(-LowBits(destination) % 16));
+  const int tail = head + (bytes - head) / 16 * 16;
+  for (int at = head + 16 * Lane(); at < tail; at += 16 * kWarp) {
+    __stcg(reinterpret_cast<ulonglong2*>(destination + at), ulonglong2{fill.low, fill.high});
+  }
+  const int at = Lane() < 16 ? Lane() : tail + Lane() - 16;
+  if (at < (Lane() < 16 ? head : bytes)) {
+    const unsigned phase = LowBits(destination + at) % 16;
+    destination[at] = (phase < 8 ? fill.low : fill.high) >> (phase % 8 * 8);
+  }
+}
+
+// Each lane brings one run to fill.
+__forceinline__ void FillRuns(Share& share, char* start, Bytes bytes, FillValue fill) {
+  share.Take(bytes, [&](int lane, Bytes position, int tile_bytes) {
+    FillTile(FromLane(start, lane) + position, tile_bytes, fill);
+  });
+}
+
+}  // namespace jaxcoll::cuda

@@ -1,0 +1,72 @@
+// A mesh call on the GPUs of one process. XLA gives each device a thread, which may block.
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "control/mesh/meeting.h"
+#include "core/request.h"
+#include "core/spin.h"
+#include "runtime/gpu_team.h"
+#include "runtime/mesh_board.h"
+#include "transport/direct/faults.h"
+
+namespace jaxcoll {
+
+// Any thread may call it. An error has failed the whole run.
+class GpuSite {
+ public:
+  struct Execution {
+    int64_t run;
+    int ordinal;
+    cuda::Stream stream;
+    const uint32_t* position;  // On the device.
+  };
+
+  GpuSite(Site site, std::string transport)
+      : site_(std::move(site)), transport_(std::move(transport)) {}
+
+  const Site& site() const { return site_; }
+
+  // Agrees with the other ranks, and queues the call.
+  Status Execute(const Execution& execution, Request& request);
+
+  // Queues a write of the number by which this rank's captured calls find their group.
+  Status Bind(const Execution& execution, uint32_t* binding);
+
+ private:
+  struct Device {
+    int position = -1;
+    GpuTeam* team = nullptr;
+  };
+
+  // Calls `body(board, team)` for this device, with the team set up and healthy.
+  template <typename Body>
+  Status WithTeam(const Execution& execution, Body body);
+
+  const Site site_;
+  const std::string transport_;
+  SpinLock lock_;
+  std::map<int, Device> devices_;  // By ordinal.
+};
+
+// A call that a command buffer may capture: it runs no agreement on the host, and its kernels
+// compare their tags instead. Any thread may call it.
+class CapturedSite {
+ public:
+  explicit CapturedSite(Site site) : site_(std::move(site)), tag_(site_.call.label) {}
+
+  const Site& site() const { return site_; }
+
+  // `binding` is on the device, as GpuSite::Bind wrote it.
+  Status Launch(Request& request, const uint32_t* binding) const;
+
+ private:
+  const Site site_;
+  const direct::Tag tag_;
+};
+
+// Notes the faults of queued GPU work among the process's failures.
+void CollectGpuFaults();
+
+}  // namespace jaxcoll

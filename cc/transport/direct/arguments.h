@@ -1,0 +1,110 @@
+// The memory and the arguments of the direct kernels. The host and the kernels compile this file.
+#pragma once
+
+#include "cuda/arguments.h"
+
+namespace jaxcoll::direct {
+
+using cuda::Bytes;
+using Epoch = unsigned long long;
+
+constexpr int kMaxRanks = cuda::kWarp;  // A lane stands for a peer.
+constexpr int kThreads = 1024;
+// Launches carry their leaves as arguments, and small arguments launch faster.
+constexpr int kFewLeaves = 4;
+constexpr int kManyLeaves = 128;
+// What a warp reduces in one step. It is less than a tile, since it is read from every rank.
+constexpr Bytes kReduceBytes = cuda::kTileBytes / 4;
+
+// What one rank writes into a peer's mailbox.
+struct alignas(128) Letter {
+  Epoch ready;  // Publishes the rest, and that the writer's buffers may be used.
+  Epoch done;   // Publishes that the writer has finished with the reader's buffers and letters.
+  unsigned long long tag;
+  struct {
+    const char* input;
+    char* output;
+  } leaves[kManyLeaves];
+  Rows offers[kMaxRanks];        // By destination.
+  Rows recv_offsets[kMaxRanks];  // By source.
+};
+
+// In each rank's device memory. It starts as zeros.
+struct Mailbox {
+  Letter letters[kMaxRanks];  // By writer.
+  unsigned dead;              // Set by any rank that gives up. It is never cleared.
+  // Only the owner's kernels use the rest.
+  alignas(128) Epoch epoch;   // Calls so far. It lives here so that a replayed graph advances it.
+  unsigned long long holder;  // The tag of the captured call that is using the mailbox, or 0.
+  unsigned finished_blocks;
+};
+
+enum class Fault : int { kNone, kMismatch, kTimeout, kAlarm };
+
+// In pinned host memory, one for a group.
+struct Signals {
+  int abort;  // Set by the host, or by a kernel that gives up. Ends every wait.
+  unsigned long long timeout_ns;
+  struct Report {
+    Fault fault;                         // Publishes the rest. It is never cleared.
+    int waiting;                         // Whether a kernel has been waiting for a while.
+    unsigned absent;                     // A bit for each rank.
+    unsigned long long tags[kMaxRanks];  // For an alarm: its number, then the value at fault.
+  } reports[kMaxRanks];                  // By rank.
+};
+
+// All that a kernel needs to know of its group.
+struct Binding {
+  int rank;
+  int size;
+  Signals* signals;
+  Mailbox* mailboxes[kMaxRanks];
+};
+
+constexpr unsigned kMaxBindings = 4096;
+
+struct LeafArguments {
+  const char* input;
+  char* output;
+  Bytes unit_bytes;  // Of a piece, or of a row.
+  Bytes output_bytes;
+  union {
+    struct {
+      Bytes split_bytes, concat_bytes;
+    } runs;                // kDense.
+    cuda::FillValue fill;  // kRows.
+  };
+  // The warps that work on this leaf, so that many small leaves move side by side.
+  unsigned short first_warp, warps;
+  unsigned char element;
+  bool fills;
+};
+
+struct CallArguments {
+  // Into the GPU's table of bindings. A captured call finds it on the device, and others here.
+  const unsigned* binding_index;
+  unsigned binding;
+  int size;
+  // Names the site of a captured call, whose ranks the host has not compared. Else 0.
+  unsigned long long tag;
+
+  Pattern pattern;
+  Route route;
+  Reduction reduction;
+  int root;
+  int leaves;
+  signed char sources[kMaxRanks];
+
+  unsigned alarm;  // Its number, or 0.
+  Rows input_rows, output_rows, slices;
+  IndexArray indices[kIndexSlots];
+  unsigned* tallies[kIndexSlots];
+};
+
+template <int kLeaves>
+struct Arguments {
+  CallArguments call;
+  LeafArguments leaves[kLeaves];
+};
+
+}  // namespace jaxcoll::direct

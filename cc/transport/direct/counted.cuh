@@ -1,0 +1,136 @@
+// Counted rows. Each rank pushes its own: senders have even loads even when the routing is skewed.
+#pragma once
+
+#include "transport/direct/protocol.cuh"
+
+namespace jaxcoll::direct {
+
+// In shared memory.
+struct RowPlan {
+  Rows offers[kMaxRanks][kMaxRanks];        // By source, then destination.
+  Rows recv_offsets[kMaxRanks][kMaxRanks];  // By source, then destination.
+  Rows send_offsets[kMaxRanks];
+  RowRun placed[kMaxRanks];  // In each destination's output.
+  RowRun kept[kMaxRanks];    // In this rank's, by source.
+};
+
+__forceinline__ Rows IndexOr(const IndexArray& index, Rows i, Rows absent) {
+  return index.data ? index[i] : absent;
+}
+
+// For all threads, before Meet. It ends the group, so that no rank takes the results for good.
+__forceinline__ void RaiseAlarm(const CallArguments& call, Session& session) {
+  if (!call.alarm || call.indices[kSendCounts][0] >= 0) return;
+  if (threadIdx.x < kWarp) {
+    GiveUp(session, Fault::kAlarm, 0,
+           Lane() ? IndexOr(call.indices[kSendOffsets], 0, 0) : call.alarm);
+    session.ok = false;
+  }
+  __syncthreads();
+}
+
+// For all threads, before Meet.
+__forceinline__ void Offer(const CallArguments& call, const Session& session, RowPlan& plan) {
+  const int warp = threadIdx.x / kWarp;
+  if (warp >= (blockIdx.x == 0 ? call.size : 1)) return;
+  const int peer = min(Lane(), call.size - 1);
+  const Rows count = call.indices[kSendCounts][peer];
+  const Rows offset = IndexOr(call.indices[kSendOffsets], peer, kPacked);
+  const Rows recv_offset = IndexOr(call.indices[kRecvOffsets], peer, kPacked);
+  RowRun run = {0, 0}, mine = {0, 0};
+  for (int lane = 0; lane < call.size; ++lane) {
+    run = NextSend(run, FromLane(offset, lane), FromLane(count, lane), call.input_rows);
+    if (lane == Lane()) mine = run;
+  }
+  if (warp == 0) plan.send_offsets[Lane()] = mine.offset;
+  if (blockIdx.x == 0 && session.ok && Lane() < call.size) {
+    session.To(warp).offers[peer] = mine.rows;
+    session.To(warp).recv_offsets[peer] = recv_offset;
+  }
+}
+
+// For all threads, after Meet. A mesh's ranks all have the same capacity.
+__forceinline__ void Place(const CallArguments& call, const Session& session, RowPlan& plan) {
+  const int rank = session.binding.rank, warp = threadIdx.x / kWarp, peer = Lane();
+  if (warp < call.size && peer < call.size) {
+    plan.offers[warp][peer] = Load(session.From(warp).offers[peer]);
+    plan.recv_offsets[peer][warp] = Load(session.From(warp).recv_offsets[peer]);
+  }
+  __syncthreads();
+  if (threadIdx.x < call.size) {
+    RowRun run = {0, 0};
+    for (int source = 0; source < call.size; ++source) {
+      const Rows next = source + 1 < call.size ? plan.recv_offsets[source + 1][peer] : kPacked;
+      run = NextRecv(run, plan.recv_offsets[source][peer], next, plan.offers[source][peer],
+                     call.output_rows);
+      if (source == rank) plan.placed[peer] = run;
+      if (peer == rank) plan.kept[source] = run;
+    }
+  }
+  __syncthreads();
+  if (blockIdx.x == 0 && threadIdx.x < call.size) {
+    call.tallies[kSendCounts][peer] = plan.placed[peer].rows;
+    call.tallies[kSendOffsets][peer] = plan.send_offsets[peer];
+    call.tallies[kRecvCounts][peer] = plan.kept[peer].rows;
+    call.tallies[kRecvOffsets][peer] = plan.kept[peer].offset;
+  }
+}
+
+// Each lane brings one run, of `rows` from row `from` to row `to` of `peer`.
+__forceinline__ void PushRuns(const Session& session, const LeafArguments& leaf, int index,
+                              Share& share, int peer, Rows from, Rows to, Rows rows) {
+  char* source = nullptr;
+  char* destination = nullptr;
+  if (rows) {
+    source = const_cast<char*>(leaf.input) + from * leaf.unit_bytes;
+    destination = Load(session.From(peer).leaves[index].output) + to * leaf.unit_bytes;
+  }
+  share.Take(rows * leaf.unit_bytes, [&](int lane, Bytes position, int bytes) {
+    CopyTile({FromLane(source, lane)}, {FromLane(destination, lane)}, position, bytes);
+  });
+}
+
+__forceinline__ void PushRows(const CallArguments& call, const LeafArguments* leaves,
+                              const Session& session, const RowPlan& plan) {
+  const int peer = LanePeer(session);
+  const bool is_peer = Lane() < call.size;
+  ForOwnLeaves(call, leaves, [&](int index, Share& share) {
+    const LeafArguments& leaf = leaves[index];
+    PushRuns(session, leaf, index, share, peer, plan.send_offsets[peer], plan.placed[peer].offset,
+             is_peer ? plan.placed[peer].rows : 0);
+    if (!leaf.fills) return;
+    // The gap before each source's rows, and then the one after the last.
+    for (int gap = Lane(); gap - Lane() <= call.size; gap += kWarp) {
+      const Rows begin = gap && gap <= call.size ? plan.kept[gap - 1].end() : 0;
+      const Rows end = gap < call.size ? plan.kept[gap].offset : call.output_rows;
+      FillRuns(share, leaf.output + begin * leaf.unit_bytes,
+               gap <= call.size ? (end - begin) * leaf.unit_bytes : 0, leaf.fill);
+    }
+  });
+}
+
+__forceinline__ void PushSlices(const CallArguments& call, const LeafArguments* leaves,
+                                const Session& session) {
+  const unsigned slices = call.slices, count = call.size * slices;
+  ForOwnLeaves(call, leaves, [&](int index, Share& share) {
+    const LeafArguments& leaf = leaves[index];
+    Rows packed = 0;
+    for (unsigned first = 0; first < count; first += kWarp) {
+      const unsigned i = (first + Lane() + session.binding.rank * slices) % count;
+      const bool present = first + Lane() < count;
+      if (present) packed += Clamp(call.indices[kRecvCounts][i], 0, call.output_rows);
+      const Rows from = call.indices[kSendOffsets][i], to = call.indices[kRecvOffsets][i];
+      const Rows rows =
+          SliceRows(from, to, call.indices[kSendCounts][i], call.input_rows, call.output_rows);
+      PushRuns(session, leaf, index, share, i / slices, from, to, present ? rows : 0);
+    }
+    if (!leaf.fills) return;
+    for (int lanes = 1; lanes < kWarp; lanes *= 2)
+      packed += __shfl_xor_sync(kAllLanes, packed, lanes);
+    packed = min(packed, call.output_rows);
+    FillRuns(share, leaf.output + packed * leaf.unit_bytes,
+             Lane() ? 0 : (call.output_rows - packed) * leaf.unit_bytes, leaf.fill);
+  });
+}
+
+}  // namespace jaxcoll::direct

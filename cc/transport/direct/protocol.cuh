@@ -1,0 +1,257 @@
+// How the ranks' kernels meet and part.
+//
+// Block 0 writes a letter to every mailbox, then its `ready` epoch. Each block waits for all
+// ranks' letters, and moves its share of the data. The last block to finish tells every rank that
+// it is `done`, and waits until they are: only then may XLA reuse the buffers. No block waits for
+// another block of its own kernel, except for block 0's letter.
+#pragma once
+
+#include "cuda/tiles.cuh"
+#include "transport/direct/arguments.h"
+
+__device__ jaxcoll::direct::Binding jaxcoll_bindings[jaxcoll::direct::kMaxBindings];
+
+namespace jaxcoll::direct {
+
+using namespace cuda;
+
+template <typename T>
+__forceinline__ T Load(const T& shared) {
+  return const_cast<const volatile T&>(shared);
+}
+
+template <typename T>
+__forceinline__ void Store(T& shared, T value) {
+  const_cast<volatile T&>(shared) = value;
+}
+
+// System scope, since the other end may be another GPU.
+__forceinline__ Epoch Acquire(const Epoch& flag) {
+  Epoch value;
+  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(&flag) : "memory");
+  return value;
+}
+
+__forceinline__ void Release(Epoch& flag, Epoch value) {
+  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(&flag), "l"(value) : "memory");
+}
+
+__forceinline__ unsigned long long Nanoseconds() {
+  unsigned long long now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
+  return now;
+}
+
+constexpr unsigned long long kMillisecond = 1000000;
+
+// A block's view of the call, in shared memory.
+struct Session {
+  Binding binding;
+  Mailbox* mailbox;
+  Epoch epoch;
+  bool ok;
+  bool poisons;
+
+  __forceinline__ Letter& To(int peer) const {
+    return binding.mailboxes[peer]->letters[binding.rank];
+  }
+  __forceinline__ Letter& From(int peer) const { return mailbox->letters[peer]; }
+  __forceinline__ Signals::Report& report() const { return binding.signals->reports[binding.rank]; }
+};
+
+// For warp 0. Tells the host and every rank; `tag` is the one that this lane's peer was at.
+__noinline__ void GiveUp(const Session& session, Fault fault, unsigned absent,
+                         unsigned long long tag) {
+  Signals::Report& report = session.report();
+  if (fault != Fault::kNone && FromLane(static_cast<int>(Load(report.fault)), 0) == 0) {
+    Store(report.tags[Lane()], tag);
+    Store(report.absent, absent);
+    __threadfence_system();
+    __syncwarp();
+    Store(report.fault, fault);
+  }
+  __threadfence_system();
+  Store(session.binding.signals->abort, 1);
+  if (Lane() < session.binding.size) Store(session.binding.mailboxes[Lane()]->dead, 1u);
+  __threadfence_system();
+  __syncwarp();
+}
+
+// For warp 0. Waits until `arrived()` holds on every lane, and returns false if it gave up.
+template <typename Arrived>
+__forceinline__ bool Await(const Session& session, unsigned long long tag, Arrived arrived) {
+  unsigned long long start = 0;
+  bool flagged = false, here = false, ok = true;
+  for (unsigned polls = 1;; ++polls) {
+    here = here || arrived();
+    const unsigned absent = __ballot_sync(kAllLanes, !here);
+    if (absent == 0) break;
+    if (polls % 256) continue;
+    // Host memory is slow to read, so only a long wait looks there.
+    const unsigned long long now = FromLane(Nanoseconds(), 0);
+    if (start == 0) start = now;
+    if (now - start < kMillisecond) continue;
+    const Signals& signals = *session.binding.signals;
+    const bool late = FromLane(now - start > Load(signals.timeout_ns), 0);
+    if (late || FromLane(Load(signals.abort), 0)) {
+      GiveUp(session, late ? Fault::kTimeout : Fault::kNone, absent, tag);
+      ok = false;
+      break;
+    }
+    if (!flagged) Store(session.report().waiting, 1);
+    flagged = true;
+  }
+  if (flagged) Store(session.report().waiting, 0);
+  return ok;
+}
+
+// For all threads. Finds the group; false if the binding is not one for this call.
+__forceinline__ bool Bind(const CallArguments& call, Session& session) {
+  if (threadIdx.x < kWarp) {
+    const unsigned index = call.binding_index ? *call.binding_index : call.binding;
+    const Binding& binding = jaxcoll_bindings[index % kMaxBindings];
+    Mailbox* const peer = session.binding.mailboxes[Lane()] = binding.mailboxes[Lane()];
+    session.binding.rank = binding.rank;
+    session.binding.size = binding.size;
+    session.binding.signals = binding.signals;
+    const bool fits = binding.size == call.size;
+    Mailbox* const mailbox = session.mailbox = fits ? FromLane(peer, binding.rank) : nullptr;
+    __syncwarp();
+    bool ok = fits;
+    if (fits && call.tag) {
+      // A graph may run independent calls at once. They take turns at the mailbox.
+      ok = Await(session, call.tag, [&] {
+        if (Lane() != binding.rank) return true;
+        const unsigned long long holder = atomicCAS(&mailbox->holder, 0, call.tag);
+        return holder == 0 || holder == call.tag;
+      });
+      __threadfence();
+    }
+    if (fits) {
+      session.epoch = Load(mailbox->epoch) + 1;
+      ok = __all_sync(kAllLanes, ok && !Load(mailbox->dead));
+    }
+    session.ok = ok;
+  }
+  __syncthreads();
+  return session.mailbox;
+}
+
+// For all threads, after any other part of the letters has been written. False if no data may move.
+__forceinline__ bool Meet(const CallArguments& call, const LeafArguments* leaves,
+                          Session& session) {
+  if (!session.ok) return false;
+  if (blockIdx.x == 0) {
+    for (int i = threadIdx.x; i < call.size * call.leaves; i += kThreads) {
+      const int leaf = i / call.size;
+      session.To(i % call.size).leaves[leaf] = {leaves[leaf].input, leaves[leaf].output};
+    }
+  }
+  __syncthreads();
+  if (threadIdx.x < kWarp) {
+    const bool is_peer = Lane() < call.size;
+    if (blockIdx.x == 0 && is_peer) {
+      session.To(Lane()).tag = call.tag;
+      Release(session.To(Lane()).ready, session.epoch);
+    }
+    const Letter& letter = session.From(Lane());
+    bool ok = Await(session, call.tag,
+                    [&] { return !is_peer || Acquire(letter.ready) >= session.epoch; });
+    const unsigned long long tag = is_peer ? Load(letter.tag) : call.tag;
+    const bool dead = Load(session.mailbox->dead);
+    if (ok && __any_sync(kAllLanes, tag != call.tag)) {
+      GiveUp(session, Fault::kMismatch, 0, tag);
+      ok = false;
+    }
+    session.ok = __all_sync(kAllLanes, ok && !dead);
+  }
+  __syncthreads();
+  return session.ok;
+}
+
+// For warp 0, in a dead group. If every rank got to this call, some may still be using our buffers.
+__noinline__ void Drain(const Session& session) {
+  const bool is_peer = Lane() < session.binding.size;
+  const Letter& letter = session.From(Lane());
+  // A rank that comes after this pause is sure to see `dead`.
+  const unsigned long long start = Nanoseconds();
+  const auto waited = [&] { return FromLane(Nanoseconds() - start, 0); };
+  while (waited() < kMillisecond) continue;
+  if (__any_sync(kAllLanes, is_peer && Acquire(letter.ready) < session.epoch)) return;
+  while (__any_sync(kAllLanes, is_peer && Acquire(letter.done) < session.epoch)) {
+    if (waited() > 5000 * kMillisecond) return;
+  }
+}
+
+// For all threads of one block.
+__noinline__ void Poison(const CallArguments& call, const LeafArguments* leaves) {
+  Share share = {threadIdx.x / kWarp, kThreads / kWarp};
+  for (int i = 0; i < call.leaves; ++i) {
+    FillRuns(share, leaves[i].output, Lane() ? 0 : leaves[i].output_bytes,
+             {kPoison.low, kPoison.high});
+  }
+  if (call.pattern == Pattern::kRows && threadIdx.x < kIndexSlots * call.size) {
+    call.tallies[threadIdx.x / call.size][threadIdx.x % call.size] = 0;
+  }
+}
+
+// For all threads.
+__forceinline__ void Part(const CallArguments& call, const LeafArguments* leaves,
+                          Session& session) {
+  __syncthreads();
+  if (threadIdx.x < kWarp) {
+    Mailbox& mailbox = *session.mailbox;
+    bool last = true;
+    if (gridDim.x > 1) {
+      if (Lane() == 0) {
+        __threadfence_system();
+        last = atomicInc(&mailbox.finished_blocks, gridDim.x - 1) == gridDim.x - 1;
+        __threadfence();
+      }
+      last = __all_sync(kAllLanes, last);
+    }
+    bool ok = true;
+    if (last) {
+      const bool is_peer = Lane() < call.size;
+      if (is_peer) Release(session.To(Lane()).done, session.epoch);
+      const Letter& letter = session.From(Lane());
+      ok = __all_sync(kAllLanes, !Load(mailbox.dead)) &&
+           Await(session, call.tag,
+                 [&] { return !is_peer || Acquire(letter.done) >= session.epoch; }) &&
+           __all_sync(kAllLanes, !Load(mailbox.dead));
+      if (!ok) Drain(session);
+      if (Lane() == 0) {
+        Store(mailbox.epoch, session.epoch);
+        if (call.tag) Release(mailbox.holder, 0);
+      }
+    }
+    session.poisons = !ok;
+  }
+  __syncthreads();
+  if (session.poisons) Poison(call, leaves);
+}
+
+// Calls `visit(index, share)` for each leaf that this warp has a share in.
+template <typename Visit>
+__forceinline__ void ForOwnLeaves(const CallArguments& call, const LeafArguments* leaves,
+                                  Visit visit) {
+  // Neighbouring tiles go to different blocks, so that a small leaf uses many multiprocessors.
+  const int warps = gridDim.x * (kThreads / kWarp);
+  const int warp = threadIdx.x / kWarp * gridDim.x + blockIdx.x;
+#pragma unroll 1
+  for (int i = 0; i < call.leaves; ++i) {
+    int member = warp - leaves[i].first_warp;
+    if (member < 0) member += warps;
+    if (member >= leaves[i].warps) continue;
+    Share share = {member, leaves[i].warps};
+    visit(i, share);
+  }
+}
+
+// The peer that this lane stands for. Each rank starts at itself, so that they spread over the
+// links.
+__forceinline__ int LanePeer(const Session& session) {
+  return (session.binding.rank + Lane()) % session.binding.size;
+}
+
+}  // namespace jaxcoll::direct

@@ -1,0 +1,72 @@
+#include "transport/nccl/api.h"
+
+#include "core/immortal.h"
+#include "core/library.h"
+#include "core/text.h"
+
+namespace jaxcoll::nccl {
+namespace {
+
+constexpr char kInstall[] = " Install it with: pip install 'jaxcoll[cuda13]' (or cuda12).";
+
+Result<std::string> Open() {
+  Api& table = api();
+  std::string path = "already in the table", missing;
+  if (!table.GetVersion) {
+    const std::string names[] = {"libnccl.so.2"};
+    const Result<Library> library = Library::Open("NCCL", names);
+    if (!library.ok()) return Status(Code::kFailed, library.status().message() + kInstall);
+#define JAXCOLL_BIND(function) library->Bind("nccl" #function, table.function, missing)
+    JAXCOLL_BIND(GetVersion);
+    JAXCOLL_BIND(GetErrorString);
+    JAXCOLL_BIND(GetLastError);
+    JAXCOLL_BIND(GetUniqueId);
+    JAXCOLL_BIND(CommInitRankConfig);
+    JAXCOLL_BIND(CommGetAsyncError);
+    JAXCOLL_BIND(CommFinalize);
+    JAXCOLL_BIND(CommAbort);
+    JAXCOLL_BIND(GroupStart);
+    JAXCOLL_BIND(GroupEnd);
+    JAXCOLL_BIND(Send);
+    JAXCOLL_BIND(Recv);
+    JAXCOLL_BIND(Broadcast);
+    JAXCOLL_BIND(AllGather);
+    JAXCOLL_BIND(AllReduce);
+    JAXCOLL_BIND(Reduce);
+    JAXCOLL_BIND(ReduceScatter);
+#undef JAXCOLL_BIND
+    path = library->PathOf("ncclGetVersion");
+  }
+  int version = 0;
+  if (table.GetVersion) table.GetVersion(&version);
+  const std::string description =
+      Cat(version / 10000, ".", version / 100 % 100, ".", version % 100, " (", path, ")");
+  if (!missing.empty() || version < static_cast<int>(Config().version)) {
+    return Status(Code::kFailed,
+                  Cat("NCCL ", description, " is too old: 2.18 is needed.", kInstall));
+  }
+  return description;
+}
+
+}  // namespace
+
+Api& api() {
+  static Api table;
+  return table;
+}
+
+Result<std::string> Load() {
+  struct Once {
+    Result<std::string> description = Open();
+  };
+  return Immortal<Once>().description;
+}
+
+Status Check(int result, const char* function) {
+  if (result == 0 || result == kInProgress) return {};
+  return Status(Code::kFailed,
+                Cat("nccl", function, " failed: ", api().GetErrorString(result), ". ",
+                    api().GetLastError(nullptr), " Set NCCL_DEBUG=WARN to see NCCL's account."));
+}
+
+}  // namespace jaxcoll::nccl
