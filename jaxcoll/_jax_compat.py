@@ -134,7 +134,7 @@ def declare_ordered(kind: type[Effect], before_dispatch: Callable[[Any], None]) 
     """Makes `kind` an ordered effect that no transformation drops or moves out of a loop.
 
     Its programs start from a fresh token, so `before_dispatch` has to order them. JAX has no hooks
-    for this, and so three of its functions are wrapped. They act as before on other effects.
+    for this, and so four of its functions are wrapped. They act as before on other effects.
     """
     for allowed in (
         effects.ordered_effects,
@@ -167,6 +167,14 @@ def declare_ordered(kind: type[Effect], before_dispatch: Callable[[Any], None]) 
         if any(isinstance(effect, kind) for effect in body.effects):
             return body, consts, [False] * residuals, []
         return original(body, consts, residuals, *more)
+
+    @_wraps(pe, "new_eqn_recipe")
+    def new_recipe(original: Any, trace: Any, inputs: Any, *more: Any, **options: Any) -> Any:
+        # `checkpoint` and `cond` would drop the tangent of a function that has no results.
+        recipe = original(trace, inputs, *more, **options)
+        if any(isinstance(effect, kind) for effect in recipe.effects):
+            trace.effect_handles.append(pe.EffectHandle(list(inputs), recipe))
+        return recipe
 
 
 def _wraps(owner: Any, name: str) -> Callable[[Callable[..., Any]], None]:
