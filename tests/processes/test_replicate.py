@@ -1,0 +1,109 @@
+import collections
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxcoll
+
+from .common import assert_errors, error_of
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class State:
+    weights: object
+    step: object
+
+
+PLAIN = {
+    "z": [None, True, -(2**80), -0.0, float("inf"), 1 - 2j, "é\n", b"\xff", (), {}],
+    (1, "key"): {3: ("nested",)},
+}
+
+
+def arrays():
+    return [
+        jnp.arange(6, dtype=jnp.bfloat16).reshape(2, 3),
+        np.arange(6, dtype=np.int8).reshape(2, 3).T,
+        np.float32(1.5),
+        jnp.zeros((0, 2), bool),
+        jax.random.split(jax.random.key(3, impl="rbg")),
+    ]
+
+
+def assert_arrived(plain, received):
+    assert repr(plain) == repr(PLAIN)
+    for actual, expected in zip(received, arrays(), strict=True):
+        assert isinstance(actual, jax.Array)
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+        assert (actual == expected).all()
+
+
+def test_others_need_not_know_the_tree(trio):
+    def rank(comm):
+        wide = np.array([2**40 + 1, -1])
+        tree = (PLAIN, arrays(), wide) if comm.rank == 1 else None
+        plain, received, received_wide = jaxcoll.replicate(tree, comm, root=1, timeout=60)
+        assert_arrived(plain, received)
+        return received_wide.tolist()
+
+    assert trio.run(rank) == [[2**40 + 1, -1]] * 3
+
+
+def test_other_node_types_come_from_like(trio):
+    def rank(comm):
+        tree = {"state": State(Pair(jnp.arange(3), "name"), 4)} if comm.rank == 0 else None
+        like = {"state": State(Pair(None, 0), 0)}
+        error = error_of(jaxcoll.replicate, tree, comm, like=like if comm.rank == 1 else None)
+        state = jaxcoll.replicate(tree, comm, like=like)["state"]
+        assert (state.weights.first.tolist(), state.weights.second, state.step) == (
+            [0, 1, 2],
+            "name",
+            4,
+        )
+        return error
+
+    errors = trio.run(rank)
+    assert_errors(errors, jaxcoll.UsageError, "tree['state'] is a State", "like=")
+    assert [error.ranks for error in errors] == [(2,)] * 3
+
+
+def test_mistakes_raise_on_every_rank(trio):
+    def rank(comm):
+        unfit = error_of(jaxcoll.replicate, {"f": [print]} if comm.rank == 0 else None, comm)
+        roots = error_of(jaxcoll.replicate, 1, comm, root=comm.rank // 2)
+        with comm.split(0) as own:
+            late = comm.rank == 0 and error_of(jaxcoll.replicate, 1, own, timeout=0.2)
+            comm.barrier()
+        return unfit, roots, late
+
+    unfit, roots, late = zip(*trio.run(rank), strict=True)
+    assert_errors(unfit, jaxcoll.UsageError, "tree['f'][0]", "cannot travel as data")
+    assert_errors(roots, jaxcoll.MismatchError, "root=1")
+    assert_errors(late[:1], jaxcoll.CollectiveTimeoutError)
+
+
+def test_on_a_mesh_every_device_gets_the_arrays(mesh):
+    plain, received, state = jaxcoll.replicate((PLAIN, arrays(), State(np.ones(2), 1)), mesh)
+    assert_arrived(plain, received)
+    for x in [*received, state.weights]:
+        assert x.sharding.is_fully_replicated
+        assert x.sharding.device_set == set(mesh.devices.flat)
+
+
+def test_bad_arguments(mesh):
+    for message, call in {
+        "must be a Communicator or a Mesh": lambda: jaxcoll.replicate(1, "devices"),
+        "root=1 is not among": lambda: jaxcoll.replicate(1, mesh, root=1),
+        "timeout=0 is not a positive": lambda: jaxcoll.replicate(1, mesh, timeout=0),
+        "outside jit": jax.jit(lambda: jaxcoll.replicate(1, mesh)),
+        "cannot travel as data": lambda: jaxcoll.replicate(np.array(["a"]), mesh),
+        "int64 does not fit int32": lambda: jaxcoll.replicate(np.array([2**40]), mesh),
+    }.items():
+        with pytest.raises(jaxcoll.UsageError, match=message):
+            call()
