@@ -59,6 +59,8 @@ TARGETS = [
         "main", MAIN, ANY, "time over", 1.05, "{}+unchecked", None, (MEDIUM, CPU_LARGE, GPU_LARGE)
     ),
     Target("calls", MAIN, ANY, "time over", 1.2, sizes=(SMALL,)),
+    Target("processes", DENSE, ("host",), "speed-up over", 1.5, "mpi4jax", sizes=(SMALL,)),
+    Target("processes", DENSE, ("host",), "speed-up over", 1, "mpi4jax", sizes=(MEDIUM, CPU_LARGE)),
     Target("memory", memory.LEADING, ANY, "amount", 0, None),
     Target("memory", memory.INNER, ANY, "amount", 1, None),
     Target("memory", (memory.GROWTH,), ANY, "amount", 10, None),
