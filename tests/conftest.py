@@ -1,9 +1,14 @@
 import os
+import pathlib
+import sys
 
 import jax
 import pytest
 
 pytest_plugins = ["jaxcoll.testing", "pytester"]
+
+# For `benchmarks`. It goes last, so that the checkout does not hide an installed jaxcoll.
+sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
 # Some tests need more devices than the `mesh` fixture has by default.
 jax.config.update("jax_num_cpu_devices", 16)
