@@ -119,6 +119,21 @@ def test_fill_values(ranks):
     check(ranks, cases)
 
 
+def test_fill_value_may_be_traced_and_differ_by_rank(ranks):
+    n = ranks.size
+    counts, xs = uneven_counts(n).astype(np.int32), numbers(n, (2 * n, 3))
+
+    def function(group, x, counts):
+        options = {"capacity": 3 * n, "on_overflow": "drop", "fill_value": -x[0, 0]}
+        return jaxcoll.alltoallv(x, counts, group, **options)
+
+    expected = [
+        reference.alltoallv(xs, counts, 3 * n, fill_value=-x[0, 0])[rank]
+        for rank, x in enumerate(xs)
+    ]
+    check(ranks, [Case("traced", function, (xs, counts), expected)])
+
+
 def test_fill_value_may_be_a_prefix_of_the_tree_or_none(ranks):
     n = ranks.size
     counts, xs = uneven_counts(n).astype(np.int32), numbers(n, (2 * n, 3))
