@@ -74,7 +74,9 @@ def _lax_step(workload: Workload) -> Step | None:
 
 
 def _pbroadcast_step(workload: Workload) -> Step | None:
-    return (lambda x, _: (lax.pbroadcast(x, (AXIS,), 0), None)) if workload.op == "broadcast" else None
+    return (
+        (lambda x, _: (lax.pbroadcast(x, (AXIS,), 0), None)) if workload.op == "broadcast" else None
+    )
 
 
 def copy_step(workload: Workload) -> Step:

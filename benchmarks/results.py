@@ -63,7 +63,7 @@ def table(rows: list[Row]) -> str:
     for row in rows:
         if row.value is None:
             continue
-        peer = best(rows, row, "lax") or best(rows, row, "mpi4jax")
+        peer = best(rows, row, "lax", row.op.removesuffix("/raise")) or best(rows, row, "mpi4jax")
         lines.append(
             [
                 row.op,

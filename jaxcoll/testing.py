@@ -3,6 +3,7 @@
 A test that takes the fixture ``mesh`` gets a mesh with one axis, ``"devices"``. It is made of the
 local GPUs when there are enough, and else of CPU devices; pytest's header says which.
 ``@pytest.mark.devices(n)`` makes it a mesh of ``n`` devices, and skips the test if there are fewer.
+``spawn(function, nranks)`` runs ``function(comm)`` in that many processes.
 
 ``--jaxcoll-devices N``
     The size of ``mesh``. The default is all GPUs if there are several, else 4 CPU devices.
@@ -22,8 +23,9 @@ import pytest
 from jax.sharding import Mesh
 
 import jaxcoll
+from jaxcoll._spawn import spawn
 
-__all__ = ["mesh"]
+__all__ = ["mesh", "spawn"]
 
 _DEFAULT_CPU_DEVICES = 4
 

@@ -31,11 +31,21 @@ import jaxcoll
 print(json.dumps([before, state()]))
 """
 
+OLD_JAX = "import jax; jax.__version__ = '0.9.1'; import jaxcoll"
+
 
 def test_import_starts_no_back_end_thread_or_socket():
     before, after = json.loads(subprocess.check_output([sys.executable, "-c", IMPORT], timeout=60))
     assert after == before
     assert not after["back ends"]
+
+
+def test_unsupported_jax_is_refused_with_what_to_install():
+    done = subprocess.run(
+        [sys.executable, "-c", OLD_JAX], capture_output=True, text=True, timeout=60
+    )
+    assert "ImportError: jaxcoll does not support jax 0.9.1" in done.stderr
+    assert "jax>=0.10.2" in done.stderr.splitlines()[-1]
 
 
 def test_no_name_is_public_by_accident():
