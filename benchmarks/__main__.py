@@ -18,7 +18,17 @@ from jax.sharding import Mesh
 
 import jaxcoll
 
-from . import contenders, expert_layer, memory, results, single_calls, sweep, targets, workloads
+from . import (
+    contenders,
+    expert_layer,
+    memory,
+    moe,
+    results,
+    single_calls,
+    sweep,
+    targets,
+    workloads,
+)
 from .results import Row
 from .timing import Session
 
@@ -30,6 +40,7 @@ SUITES: dict[str, Callable[[Session], Iterator[None]]] = {
     "layouts": sweep.layouts,
     "memory": memory.run,
     "layer": expert_layer.run,
+    "moe": moe.run,
 }
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 
-from . import memory
+from . import memory, moe
 from .results import Row, aligned, best, size_text
 from .workloads import MAIN, REDUCTIONS
 
@@ -28,6 +28,7 @@ class Target:
 _RELATIONS = {
     "speed-up over": (lambda ours, peer: peer / ours, True),
     "time over": (lambda ours, peer: ours / peer, False),
+    "share of": (lambda ours, peer: ours / peer, False),
     "us more than": (lambda ours, peer: ours - peer, False),
     "amount": (lambda ours, _: ours, False),
 }
@@ -61,6 +62,8 @@ TARGETS = [
     Target("calls", MAIN, ANY, "time over", 1.2, sizes=(SMALL,)),
     Target("processes", DENSE, ("host",), "speed-up over", 1.5, "mpi4jax", sizes=(SMALL,)),
     Target("processes", DENSE, ("host",), "speed-up over", 1, "mpi4jax", sizes=(MEDIUM, CPU_LARGE)),
+    Target("moe", (moe.TIME,), ("direct", "auto"), "speed-up over", 2),
+    Target("moe", (moe.MEMORY,), ("direct", "auto"), "share of", 1),
     Target("memory", memory.LEADING, ANY, "amount", 0, None),
     Target("memory", memory.INNER, ANY, "amount", 1, None),
     Target("memory", (memory.GROWTH,), ANY, "amount", 10, None),

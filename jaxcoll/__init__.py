@@ -1,5 +1,6 @@
 """Fast, checked collective communication for JAX."""
 
+from jaxcoll import moe
 from jaxcoll._bootstrap import init, unique_id
 from jaxcoll._communicator import Communicator, get_communicator
 from jaxcoll._config import configure
@@ -55,6 +56,7 @@ __all__ = [
     "get_communicator",
     "history",
     "init",
+    "moe",
     "permute",
     "recv",
     "reduce",

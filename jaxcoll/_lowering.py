@@ -57,7 +57,7 @@ def _leaves(
     if isinstance(pattern, Dense):
         axes = [(x.ndim, y.ndim) for x, y in zip(ctx.avals_in, ctx.avals_out, strict=False)]
         return [pattern.leaf(*each, size) for each in zip(sent, received, axes, strict=False)]
-    fills = pattern.fills if isinstance(pattern, Rows) else [None] * len(sent)
+    fills = pattern.fills or [None] * len(sent)
     return [_wire.counted_leaf(*each) for each in zip(sent, received, fills, strict=True)]
 
 
@@ -104,7 +104,7 @@ def lower(
     staging = _wire.staging_bytes(leaves, call.group.size) if stages else 0
     kept = len(operands) - passed_on
     aliases = {kept + i: own_results + 1 + i for i in range(passed_on)}
-    if isinstance(pattern, Slices):
+    if isinstance(pattern, Slices) and pattern.fills is None:
         aliases |= {kept - received + i: i for i in range(received)}
     named = [] if isinstance(pattern, Messages) else ctx.avals_in[:sent]
     attributes = {

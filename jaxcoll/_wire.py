@@ -1,7 +1,7 @@
 """What the ops lower to: four patterns, and their format as a custom call (version 1).
 
 Operands: the leaves that are sent; the index arrays that are present, in the order of `SLOTS`;
-operands that are passed on as results; last, on a mesh, the device's position.
+any others, of which the last may be passed on as results; last, on a mesh, the device's position.
 Results: the leaves that are received; for `Rows`, one tally for each slot; a staging buffer, which
 may be empty; the operands that are passed on.
 
@@ -110,25 +110,34 @@ class Rows:
     slots: tuple[str, ...]  # The index arrays that are present.
     drops: bool
     fills: tuple[bytes | None, ...]  # For each leaf: one element as it travels.
+    alarm: str = ""  # As in `Slices`.
+    # The most rows that one rank can receive, if the counts are known to be valid otherwise.
+    most_rows: int | None = None
 
     def attributes(self) -> dict[str, Any]:
-        return _counted_attributes(1, self.input_rows, self.output_rows, 1, self.slots, self.drops)
+        return _counted_attributes(self, 1, 1, self.slots)
 
 
 @dataclasses.dataclass(frozen=True)
 class Slices:
     """Several runs of rows for each pair, as in `ragged_all_to_all`.
 
-    It takes all four index arrays; `recv_offsets` are the sender's, in the receiver's output. One
-    more operand for each leaf follows them: the output to write into.
+    It takes all four index arrays; `recv_offsets` are the sender's, in the receiver's output.
+    Without `fills`, one more operand for each leaf follows them: the output to write into.
     """
 
     input_rows: int
     output_rows: int
     slices: int  # For each peer.
+    drops: bool = False  # Nothing is checked: slices are cut to fit, and must not overlap.
+    # For each leaf, the element for the rows past `sum(recv_counts)`. Other gaps are unspecified.
+    fills: tuple[bytes | None, ...] | None = None
+    # A rank raises this on all, even with `drops`, by making all its `send_counts` negative. The
+    # error also shows its `send_offsets[0]`.
+    alarm: str = ""
 
     def attributes(self) -> dict[str, Any]:
-        return _counted_attributes(2, self.input_rows, self.output_rows, self.slices, SLOTS, False)
+        return _counted_attributes(self, 2, self.slices, SLOTS)
 
 
 class Message(NamedTuple):
@@ -157,16 +166,16 @@ Pattern = Dense | Rows | Slices | Messages
 
 
 def _counted_attributes(
-    pattern: int, input_rows: int, output_rows: int, slices: int, slots: Any, drops: bool
+    spec: Rows | Slices, pattern: int, slices: int, slots: tuple[str, ...]
 ) -> dict[str, Any]:
     return {
         "pattern": pattern,
-        "input_rows": input_rows,
-        "output_rows": output_rows,
+        "input_rows": spec.input_rows,
+        "output_rows": spec.output_rows,
         "slices": slices,
         "indices": sum(1 << SLOTS.index(slot) for slot in slots),
-        "drops": int(drops),
-    }
+        "drops": int(spec.drops),
+    } | ({"alarm": spec.alarm} if spec.alarm else {})
 
 
 def counted_leaf(x: ShapedArray, y: ShapedArray, fill: bytes | None) -> Leaf:

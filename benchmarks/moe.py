@@ -1,0 +1,122 @@
+"""moe.dispatch and moe.combine, forward and backward, with no expert between them.
+
+A size is the bytes of one rank's tokens. On CPU the layer is tiny, and only checks the results.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+import jaxcoll
+
+from . import chains, contenders, moe_lax
+from .contenders import AXIS
+from .results import Row
+from .timing import Session, Trial
+
+TIME, MEMORY = "dispatch and combine", "their peak memory"
+# Hidden size, experts, experts for each token, and the numbers of tokens on a rank.
+_SHAPES = {"gpu": (7168, 256, 8, (128, 4096)), "cpu": (64, 16, 4, (64,))}
+_RUNS = 4  # In one sample, without a wait between them.
+
+
+def _ours(x: Array, ids: Array, weights: Array, dy: Array, *, experts: int, capacity: int) -> Any:
+    def forward(x: Array, weights: Array) -> Any:
+        tokens, route = jaxcoll.moe.dispatch(
+            x, ids, AXIS, num_experts=experts, rank_capacity=capacity, on_overflow="drop"
+        )
+        tokens = lax.optimization_barrier(tokens)
+        shown = {"column": tokens[:, 0], "group_sizes": route.group_sizes, "dropped": route.dropped}
+        return jaxcoll.moe.combine(tokens, route, weights), shown
+
+    y, pull_back, shown = jax.vjp(forward, x, weights, has_aux=True)
+    y, dy = lax.optimization_barrier((y, dy))  # As in training, the backward pass comes after.
+    dx, dweights = pull_back(dy)
+    return {"y": y, "dx": dx, "dweights": dweights, **shown}
+
+
+@jax.jit
+def _errors(x: Array, weights: Array, dy: Array, result: dict[str, Array]) -> dict[str, Array]:
+    """The largest error of each token, over the largest value that is expected for it."""
+    x, dy, kept = x.astype(jnp.float32), dy.astype(jnp.float32), ~result["dropped"]
+    share = (weights * kept).sum(1, keepdims=True)
+    expected = {"y": x * share, "dx": dy * share, "dweights": (x * dy).sum(1)[:, None] * kept}
+    return {
+        name: jnp.abs(result[name] - value).max(1) / (jnp.abs(value).max(1) + 0.1)
+        for name, value in expected.items()
+    }
+
+
+def _verify(arguments: Any, result: dict[str, Array], n: int, experts: int, capacity: int) -> None:
+    x, ids, weights, dy = arguments
+    for name, errors in _errors(x, weights, dy, result).items():
+        if not np.max(np.asarray(errors)) < 0.02:
+            raise AssertionError(f"WRONG RESULT: {name} is off by {np.max(np.asarray(errors)):.2%}")
+    ids, kept = np.asarray(ids), ~np.asarray(result["dropped"])
+    first = np.broadcast_to(np.asarray(x[:, :1]), ids.shape)
+    columns = np.asarray(result["column"]).reshape(n, capacity)
+    if not np.array_equal(result["group_sizes"], np.bincount(ids[kept], minlength=experts)):
+        raise AssertionError("WRONG RESULT: group_sizes")
+    for rank, column in enumerate(columns):
+        offered = ids // (experts // n) == rank
+        rows = first[offered & kept][np.argsort(ids[offered & kept], kind="stable")]
+        complete = len(rows) == min(offered.sum(), capacity)
+        if not complete or not np.array_equal(column, np.pad(rows, (0, capacity - len(rows)))):
+            raise AssertionError(f"WRONG RESULT: the tokens of rank {rank}")
+
+
+def _arguments(session: Session, tokens: int, width: int, experts: int, k: int) -> Any:
+    """Rank 0's experts are twice as popular as the others, so that it overflows."""
+    n, rng = session.mesh.size, np.random.default_rng(0)
+    scores = rng.gumbel(size=(n, tokens, experts)) + np.log(2) * (np.arange(experts) < experts // n)
+    ids = np.argsort(-scores)[..., :k].astype(np.int32)
+    ids, weights = chains.place((ids, rng.random(ids.shape, np.float32)), session.mesh)
+
+    def noise() -> tuple[Array, ...]:
+        key = jax.random.key(lax.axis_index(AXIS))
+        return tuple(jax.random.normal(key, (2, tokens, width), jnp.bfloat16))
+
+    x, dy = chains.sharded(noise, session.mesh)()
+    return x, ids, weights, dy
+
+
+def _repeat(compiled: Any, arguments: Any) -> Any:
+    for _ in range(_RUNS):
+        result = compiled(*arguments)
+    return result
+
+
+def run(session: Session) -> Iterator[None]:
+    n = session.mesh.size
+    width, experts, k, lengths = _SHAPES[session.platform]
+    experts += -experts % n
+    layers = []
+    for contender in filter(None, map(contenders.in_jax, session.contenders)):
+        if contender.settings and "unchecked" not in contender.name:
+            layers.append((contender.name, contender, _ours))
+        elif contender.name == "lax":
+            layers += [
+                (name, contender, functools.partial(moe_lax.layer, by_peer=name != "lax"))
+                for name in ("lax", "lax+by-peer")
+            ]
+    for tokens in [max(1, size // (2 * width)) for size in session.sizes or ()] or lengths:
+        size, capacity = tokens * width * 2, tokens * k * 5 // 4
+        arguments, trials = _arguments(session, tokens, width, experts, k), []
+        for name, contender, layer in layers:
+            with session.attempt("moe", TIME, size, name):
+                bound = functools.partial(layer, experts=experts, capacity=capacity)
+                program = chains.sharded(bound, session.mesh)
+                compiled = contender.lower(program, *arguments).compile()
+                _verify(arguments, compiled(*arguments), n, experts, capacity)
+                used = compiled.memory_analysis()
+                peak = used.temp_size_in_bytes + used.output_size_in_bytes
+                session.rows.append(Row("moe", MEMORY, size, name, peak / 1e6, "MB"))
+                repeated = functools.partial(_repeat, compiled, arguments)
+                trials.append(Trial(TIME, size, name, repeated, _RUNS))
+        session.time("moe", trials)
+        yield

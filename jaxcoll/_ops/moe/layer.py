@@ -1,0 +1,227 @@
+"""dispatch and combine.
+
+The ranks gather each other's counts, so each knows where every slice lands. Rows then take two
+passes in each direction: a gather on the source, and the exchange, which sorts them by expert.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcoll import _call, _variance
+from jaxcoll._call import Call
+from jaxcoll._checks import show, static_int
+from jaxcoll._errors import UsageError
+from jaxcoll._group import IndexGroups, MeshGroup
+from jaxcoll._ops import counted, rows
+from jaxcoll._ops.allgather import allgather_op
+from jaxcoll._ops.moe import plan, slots
+from jaxcoll._ops.moe.trip import Trip, travel
+from jaxcoll._wire import SLOTS, Rows
+
+_MAX_ROWS = np.iinfo(np.int32).max
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Route:
+    """What `dispatch` did, for `combine` to undo. A pytree.
+
+    Attributes:
+      group_sizes: how many rows each of this rank's experts got (int32).
+      dropped: `[T, k]`; true for this rank's slots that did not fit.
+    """
+
+    group_sizes: Array
+    dropped: Array
+    _order: slots.Order = dataclasses.field(repr=False)
+    _trip: Trip = dataclasses.field(repr=False)
+    # `group` and `axis_index_groups`.
+    _ranks: tuple[Any, IndexGroups] = dataclasses.field(repr=False, metadata={"static": True})
+    _capacity: int = dataclasses.field(repr=False, metadata={"static": True})
+
+
+def dispatch(
+    x: Any,
+    expert_ids: Any,
+    group: Any,
+    *,
+    num_experts: int,
+    rank_capacity: int | None = None,
+    on_overflow: str = "raise",
+    axis_index_groups: IndexGroups = None,
+) -> tuple[Any, Route]:
+    """Sends each token to the ranks that hold its experts.
+
+    Args:
+      x: `[T, D]` tokens, or a pytree of arrays with T rows.
+      expert_ids: `[T, k]` integers. -1 routes nowhere; any other id out of range raises.
+      group: mesh axes or a communicator, of n ranks.
+      num_experts: E. Rank r holds experts `r * E / n` up to `(r + 1) * E / n`.
+      rank_capacity: the rows of the result. The default is the worst case, `n * T * k`.
+      on_overflow: "raise", or "drop" to cut every source's and expert's rows in proportion. The
+        latest tokens go first.
+      axis_index_groups: subgroups, as in `lax`.
+
+    Returns:
+      `(tokens, route)`. `tokens` is sorted by local expert, then source, then token, and padded
+      with zeros. `route.group_sizes` is for `lax.ragged_dot`; `route.dropped` is a `[T, k]` mask.
+
+    >>> @jax.shard_map(mesh=mesh, in_specs=P("devices"), out_specs=P("devices"))
+    ... def f(x, ids):
+    ...     tokens, route = jaxcoll.moe.dispatch(x, ids, "devices", num_experts=8, rank_capacity=3)
+    ...     return tokens.T, route.group_sizes[None]
+    >>> tokens, sizes = f(jnp.arange(1, 5)[:, None], jnp.array([[1, 2], [0, 7], [1, -1], [6, 2]]))
+    >>> print(jnp.hstack([tokens, sizes]))
+    [[2 1 3 1 2]
+     [1 4 0 2 0]
+     [0 0 0 0 0]
+     [4 2 0 1 1]]
+    """
+    call, leaves, tree = _call.begin("moe.dispatch", x, group, axis_index_groups)
+    counted.check_rows(leaves, call.op)
+    drop = counted.drops(on_overflow, call.op)
+    ids = counted.as_index(expert_ids, "expert_ids", call.op)
+    num_experts = static_int(num_experts, "num_experts", call.op)
+    _check_experts(leaves[0], ids, num_experts, call)
+    worst = call.group.size * ids.size
+    capacity = _capacity(rank_capacity, worst, drop, call)
+    alarm = (
+        f"That expert id is out of range for num_experts={num_experts}. Use ids from 0 to "
+        f"{num_experts - 1}, or -1 to route nowhere."
+    )
+
+    [ids] = _variance.vary([ids], call)
+    census = plan.count(ids, num_experts)
+    counts = census.counts if drop else _checked_counts(census, capacity, alarm, call)
+    if call.group.same_program:
+        capacities = jnp.full(call.group.size, capacity, np.int32)
+        [counts] = _gather([counts], call, drop)
+    else:
+        counts, capacities = _gather([counts, jnp.int32(capacity)], call, drop)
+    may_drop = drop and (capacity < worst or not call.group.same_program)
+    group_sizes, dropped, order, trip = plan.plan(
+        census, counts, capacities if may_drop else None, call.group.rank()
+    )
+
+    spread = [slots.spread(*_typed(leaf, order, call)) for leaf in leaves]
+    if drop:
+        send_counts, send_offsets = _sound(census, trip.send_counts, trip.send_offsets)
+        alarmed = trip._replace(send_counts=send_counts, send_offsets=send_offsets)
+        tokens = travel(spread, alarmed, call, capacity, outward=True, alarm=alarm)
+    else:
+        tokens = travel(spread, trip, call, capacity, outward=True)
+    own = call.group
+    ranks = (own.axes, own.subgroups) if isinstance(own, MeshGroup) else (group, None)
+    return tree.unflatten(tokens), Route(group_sizes, dropped, order, trip, ranks, capacity)
+
+
+def combine(hidden: Any, route: Route, weights: Any) -> Any:
+    """Returns each row of `hidden` to its token, and sums each token's rows with `weights`.
+
+    Args:
+      hidden: one row, of any width, for each row of `dispatch`'s result. Padding is ignored.
+      route: from `dispatch`.
+      weights: `[T, k]`. They are never renormalised: dropped and -1 slots add zero.
+
+    Returns:
+      `[T, width]` in the dtype of `hidden`, summed in at least float32.
+
+    >>> @jax.shard_map(mesh=mesh, in_specs=P("devices"), out_specs=P("devices"))
+    ... def f(x, ids):
+    ...     tokens, route = jaxcoll.moe.dispatch(x, ids, "devices", num_experts=4)
+    ...     hidden = tokens * 10 ** lax.axis_index("devices")
+    ...     return jaxcoll.moe.combine(hidden, route, jnp.array([[1.0, 2.0]]))
+    >>> print(f(jnp.ones((4, 1)), jnp.array([[0, 1], [3, 2], [2, -1], [1, 1]])).ravel())
+    [  21. 1200.  100.   30.]
+    """
+    if not isinstance(route, Route):
+        raise UsageError(
+            f"moe.combine: route={route!r:.80} must be the second result of moe.dispatch."
+        )
+    call, leaves, tree = _call.begin("moe.combine", hidden, *route._ranks)
+    weights = _call.as_array(weights, call.op)
+    counted.check_rows(leaves, call.op)
+    _check_combine(leaves, route, weights, call)
+    returned = travel(leaves, route._trip.reversed(), call, weights.size, outward=False)
+    [weights] = _variance.vary([weights], call)
+    return tree.unflatten(
+        [slots.collect(*_typed(x, route._order, call, weights)) for x in returned]
+    )
+
+
+def _typed(x: Array, order: slots.Order, call: Call, *weights: Array) -> tuple[Any, ...]:
+    arrays = [x, *order, *weights]
+    x, row_slots, slot_rows, *rest = _variance.vary_together(arrays, call, like=arrays)
+    return x, slots.Order(row_slots, slot_rows), *rest
+
+
+def _gather(leaves: Sequence[Array], call: Call, drop: bool) -> list[Array]:
+    counting = call.derived(f"counts, on_overflow={'drop' if drop else 'raise'}")
+    return allgather_op(leaves, counting, axis=0, tiled=False, to="varying")
+
+
+def _sound(census: plan.Census, counts: Array, offsets: Array) -> tuple[Array, Array]:
+    """Send counts and offsets that raise a call's alarm if an id is out of range."""
+    return jnp.where(census.faulty, -1, counts), jnp.where(census.faulty, census.culprit, offsets)
+
+
+def _checked_counts(census: plan.Census, capacity: int, alarm: str, call: Call) -> Array:
+    """The counts, after a call that moves no rows has judged the ids and every rank's capacity."""
+    size, length = call.group.size, census.experts.size
+    counts = census.counts.reshape(size, -1)
+    indices = _sound(census, counts.sum(1, np.int32), jnp.zeros(size, np.int32))
+    spec = Rows(length, capacity, SLOTS[:2], False, (), alarm, most_rows=size * length)
+    _, tallies = rows.move_rows([], indices, call, spec, shared=True)
+    # This changes nothing, but a call whose result is unused would be removed.
+    return jnp.minimum(counts, tallies.send_counts[:, None]).ravel()
+
+
+def _check_experts(x: Array, ids: Array, num_experts: int, call: Call) -> None:
+    size = call.group.size
+    if ids.ndim != 2 or len(ids) != len(x):
+        raise UsageError(
+            f"{call.op}: expert_ids is {show(ids)}, but x is {show(x)}. Pass a row of k ids for "
+            f"each token, [{len(x)}, k]; for one expert a token, expert_ids[:, None]."
+        )
+    if num_experts < 1 or num_experts % size:
+        raise UsageError(
+            f"{call.op}: num_experts={num_experts} must be a positive multiple of the {size} ranks "
+            f"of {call.group.name}. Use {max(size, num_experts + -num_experts % size)}."
+        )
+
+
+def _capacity(rank_capacity: int | None, worst: int, drop: bool, call: Call) -> int:
+    given = worst if rank_capacity is None else rank_capacity
+    capacity = static_int(given, "rank_capacity", call.op)
+    if worst > _MAX_ROWS or (drop and capacity < worst and capacity * worst >= plan.MAX_PRODUCT):
+        raise UsageError(
+            f"{call.op}: n * T * k = {worst} slots are too many for rank_capacity={capacity}. "
+            "Dispatch the tokens in several parts."
+        )
+    if not 0 <= capacity <= _MAX_ROWS:
+        raise UsageError(
+            f"{call.op}: rank_capacity={capacity} is not from 0 to 2**31 - 1. Leave it out for "
+            "the worst case."
+        )
+    return capacity
+
+
+def _check_combine(leaves: Sequence[Array], route: Route, weights: Array, call: Call) -> None:
+    for x in leaves:
+        if x.shape[:1] != (route._capacity,) or not jnp.issubdtype(x.dtype, np.number):
+            raise UsageError(
+                f"{call.op}: hidden is {show(x)}, but it needs {route._capacity} rows of "
+                "numbers, as many as dispatch returned. Keep the padding."
+            )
+    shape = route._order.rows.shape
+    if weights.shape != shape or jnp.iscomplexobj(weights):
+        raise UsageError(
+            f"{call.op}: weights is {show(weights)}. Pass real numbers with the shape of "
+            f"expert_ids, {list(shape)}."
+        )

@@ -1,0 +1,134 @@
+"""Between tokens and their slots' rows, sorted by expert. Nothing here communicates.
+
+`spread` and `collect` are each other's transpose, and both gather. Left to JAX, the transpose of
+either would be a scatter-add into zeros, in the rows' own precision.
+"""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcoll import _jax_compat
+from jaxcoll._jax_compat import Primitive, ShapedArray, ad, batching, mlir
+
+_slots_p = Primitive("jaxcoll_slots")
+
+
+class Order(NamedTuple):
+    slots: Array  # [T * k]: the slot of each row.
+    rows: Array  # [T, k]: the row of each slot, or T * k if it does not travel.
+
+
+def spread(tokens: Array, order: Order) -> Array:
+    """A row for each slot. Those that do not travel are unspecified."""
+    return _slots_p.bind(tokens, *order, collects=False)
+
+
+def collect(rows: Array, order: Order, weights: Array) -> Array:
+    """For each token, the weighted sum of those of its rows that travel."""
+    weights = jnp.where(order.rows < len(rows), weights, 0).astype(_wide(rows, weights))
+    return _slots_p.bind(rows, *order, weights, collects=True)
+
+
+def _wide(*arrays: Array) -> np.dtype:
+    wide = [x.dtype for x in arrays if x.dtype.itemsize > 4]
+    return jnp.result_type(np.float32, *wide)
+
+
+def _take(x: Array, indices: Array) -> Array:
+    return x.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def _per_row(weights: Array, x: Array) -> Array:
+    return weights.reshape(len(weights), *[1] * (x.ndim - 1))
+
+
+def _spread(tokens: Array, slots: Array, rows: Array, weights: Array | None = None) -> Array:
+    take = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
+    result = tokens.at[jax.lax.div(slots, np.int32(rows.shape[1]))].get(**take)  # type: ignore[arg-type]
+    if weights is None:
+        return result
+    scale = _per_row(weights.ravel().at[slots].get(**take), result)  # type: ignore[arg-type]
+    return (result.astype(weights.dtype) * scale).astype(tokens.dtype)
+
+
+def _collect(x: Array, slots: Array, rows: Array, weights: Array | None = None) -> Array:
+    # Choice by choice, so that XLA makes one elementwise kernel, with no [T, k, D] temporary.
+    dtype = _wide(x) if weights is None else weights.dtype
+    terms = [_take(x, column).astype(dtype) for column in rows.T]
+    if weights is not None:
+        terms = [term * _per_row(w, x) for term, w in zip(terms, weights.T, strict=True)]
+    return functools.reduce(jnp.add, terms).astype(x.dtype)
+
+
+def _scores(tokens: Array, x: Array, rows: Array, dtype: Any) -> Array:
+    """The inner product of each slot's row with its token."""
+    if rows.size == 0:
+        return jnp.zeros_like(rows, dtype)
+    products = _take(x, rows).astype(dtype) * tokens[:, None].astype(dtype)
+    return products.sum(range(2, products.ndim))
+
+
+def _abstract_eval(x: ShapedArray, slots: Any, rows: Any, *_: Any, collects: bool) -> ShapedArray:
+    axis = slots.ndim - 1  # Those before it are batch axes.
+    length = (rows if collects else slots).shape[axis]
+    return _jax_compat.with_shape(x, [*x.shape[:axis], length, *x.shape[axis + 1 :]])
+
+
+def _lower(ctx: Any, *operands: Any, collects: bool) -> Any:
+    def compute(*arrays: Array) -> list[Array]:
+        if arrays[1].size == 0:
+            return [jnp.zeros(ctx.avals_out[0].shape, arrays[0].dtype)]
+        function: Any = _collect if collects else _spread
+        for _ in range(arrays[1].ndim - 1):
+            function = jax.vmap(function)
+        return [function(*arrays)]
+
+    avals = [_jax_compat.with_shape(x, x.shape) for x in ctx.avals_in]
+    return _jax_compat.trace_into(ctx, compute, avals, ctx.avals_out, *operands)
+
+
+def _jvp(operands: Any, tangents: Any, *, collects: bool) -> tuple[Array, Any]:
+    result = _slots_p.bind(*operands, collects=collects)
+    if not jnp.issubdtype(result.dtype, np.inexact):
+        return result, ad.Zero(jax.typeof(result).to_tangent_aval())
+    terms = [
+        _slots_p.bind(*operands[:i], tangent, *operands[i + 1 :], collects=collects)
+        for i, tangent in enumerate(tangents)
+        if type(tangent) is not ad.Zero
+    ]
+    return result, functools.reduce(jnp.add, terms)
+
+
+def _transpose(cotangent: Any, x: Any, slots: Any, rows: Any, *weights: Any, collects: bool) -> Any:
+    if type(cotangent) is ad.Zero:
+        return [None] * (3 + len(weights))
+    if ad.is_undefined_primal(x):
+        pulled = _slots_p.bind(cotangent, slots, rows, *weights, collects=not collects)
+        return [pulled] + [None] * (2 + len(weights))
+    scores: Any = functools.partial(_scores, dtype=weights[0].aval.dtype)
+    for _ in range(slots.ndim - 1):
+        scores = jax.vmap(scores)
+    return [None] * 3 + [scores(cotangent, x, rows) if collects else scores(x, cotangent, rows)]
+
+
+def _batch(axis_data: Any, operands: Any, dims: Any, *, collects: bool) -> tuple[Array, int | None]:
+    if all(dim is None for dim in dims):
+        return _slots_p.bind(*operands, collects=collects), None
+    leading = [
+        batching.bdim_at_front(x, dim, axis_data.size)
+        for x, dim in zip(operands, dims, strict=True)
+    ]
+    return _slots_p.bind(*leading, collects=collects), 0
+
+
+_slots_p.def_impl(functools.partial(_jax_compat.apply_primitive, _slots_p))
+_slots_p.def_abstract_eval(_abstract_eval)
+mlir.register_lowering(_slots_p, _lower)
+ad.primitive_jvps[_slots_p] = _jvp
+ad.primitive_transposes[_slots_p] = _transpose
+batching.fancy_primitive_batchers[_slots_p] = _batch

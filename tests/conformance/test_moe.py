@@ -1,0 +1,262 @@
+"""moe.dispatch and moe.combine, against a reference that routes one slot at a time."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxcoll
+
+from .cases import MODES, Case, assert_same, bit_patterns, check, numbers
+
+LOCAL = 3  # Experts on each rank.
+
+
+def choices(n, shape=(5, 2), seed=0):
+    return list(np.random.default_rng(seed).integers(-1, n * LOCAL, (n, *shape), np.int32))
+
+
+def queues(ids, capacity):
+    """For each rank, the `(expert, source, token, choice)` that it keeps, in order."""
+    kept = []
+    for rank in range(len(ids)):
+        offered = sorted(
+            (source, int(expert), *slot)
+            for source, own in enumerate(ids)
+            for slot, expert in np.ndenumerate(own)
+            if expert >= 0 and expert // LOCAL == rank
+        )
+        total, room = len(offered), min(capacity, len(offered))
+        stay = []
+        for key in sorted({slot[:2] for slot in offered}):
+            places = [i for i, slot in enumerate(offered) if slot[:2] == key]
+            share = (places[-1] + 1) * room // total - places[0] * room // total
+            stay += [(key[1], key[0], *offered[i][2:]) for i in places[:share]]
+        kept.append(sorted(stay))
+    return kept
+
+
+def dispatched(xs, ids, capacity):
+    """`(tokens, group_sizes, dropped)` for each rank."""
+    dropped, results = [own != -1 for own in ids], []
+    for rank, queue in enumerate(queues(ids, capacity)):
+        tokens = np.zeros((capacity, *xs[0].shape[1:]), xs[0].dtype)
+        sizes = np.zeros(LOCAL, np.int32)
+        for row, (expert, source, token, choice) in enumerate(queue):
+            tokens[row] = xs[source][token]
+            sizes[expert % LOCAL] += 1
+            dropped[source][token, choice] = False
+        results.append((tokens, sizes, dropped[rank]))
+    return results
+
+
+def dispatch(group, x, ids, n, **options):
+    options.setdefault("on_overflow", MODES[0])
+    return jaxcoll.moe.dispatch(x, ids, group, num_experts=n * LOCAL, **options)
+
+
+def dispatch_case(name, xs, ids, **options):
+    n = len(xs)
+
+    def function(group, x, ids):
+        tokens, route = dispatch(group, x, ids, n, **options)
+        return tokens, route.group_sizes, route.dropped
+
+    capacity = options.get("rank_capacity", n * ids[0].size)
+    return Case(name, function, (xs, ids), dispatched(xs, ids, capacity))
+
+
+@pytest.mark.quick
+def test_dispatch_sorts_by_expert_and_pads_with_zeros(ranks):
+    n, drop = ranks.size, {"on_overflow": "drop"}
+    xs, ids = numbers(n, (5, 3)), choices(n)
+    crowded = [np.full((5, 2), n * LOCAL - 2, np.int32)] * n
+    check(
+        ranks,
+        [
+            dispatch_case("default", xs, ids),
+            dispatch_case("drops", xs, ids, rank_capacity=6, **drop),
+            dispatch_case("one expert", xs, crowded),
+            dispatch_case("one expert, with drops", xs, crowded, rank_capacity=n + 1, **drop),
+        ],
+    )
+
+
+def test_dispatch_of_nothing_and_of_odd_types(ranks):
+    n, drop = ranks.size, {"on_overflow": "drop"}
+    xs, ids = numbers(n, (5, 3)), choices(n)
+    check(
+        ranks,
+        [
+            dispatch_case("no capacity", xs, ids, rank_capacity=0, **drop),
+            dispatch_case("no tokens", numbers(n, (0, 3)), choices(n, (0, 2))),
+            dispatch_case("no route", xs, [np.full((5, 1), -1, np.int8)] * n),
+            dispatch_case("uint32 ids", xs, [np.abs(own).astype(np.uint32) for own in ids]),
+            dispatch_case("bits", bit_patterns(n, (5, 2, 2), np.float32), ids),
+        ],
+    )
+
+
+def test_drops_are_in_proportion_where_products_overflow_int32(pair):
+    tokens, capacity = 60_000, 70_001
+    ids = [np.where(np.arange(tokens) < used, 1, -1)[:, None] for used in (60_000, 45_000)]
+
+    def function(group, ids):
+        _, route = dispatch(group, ids, ids, 2, rank_capacity=capacity, on_overflow="drop")
+        return route.group_sizes, route.dropped.sum()
+
+    first = capacity * 60_000 // 105_000
+    (sizes, dropped), (_, other) = pair.run(function, [own.astype(np.int32) for own in ids])
+    assert sizes.tolist() == [0, capacity, 0]
+    assert (dropped, other) == (60_000 - first, 45_000 - (capacity - first))
+
+
+class Layer:
+    """Expert e multiplies by e + 1. So y is x times a sum of weights."""
+
+    def __init__(self, n, capacity, seed=0):
+        self.n, self.capacity, self.ids = n, capacity, choices(n, seed=seed)
+        self.xs, self.vs = (numbers(n, (5, 2), seed=seed + i, limit=9) for i in (1, 2))
+        self.ws, self.us = (numbers(n, (5, 2), seed=seed + i, limit=9) for i in (3, 4))
+        dropped = [own for _, _, own in dispatched(self.xs, self.ids, capacity)]
+        self.gains = np.float32((np.stack(self.ids) + 1) * ~np.stack(dropped))
+
+    def __call__(self, group, ids, x, weights):
+        options = {"rank_capacity": self.capacity, "on_overflow": "drop"}
+        tokens, route = dispatch(group, x, ids, self.n, **options)
+        first = jaxcoll.scatter(jnp.arange(self.n, dtype=x.dtype), group) * LOCAL
+        local = jnp.sum(jnp.arange(len(tokens))[:, None] >= route.group_sizes.cumsum(), 1)
+        hidden = tokens * (first + local + 1)[:, None]
+        return jaxcoll.moe.combine(hidden, route, weights)
+
+    def y(self, xs, ws):
+        return np.stack(xs) * (self.gains * ws).sum(2, keepdims=True)
+
+    def dweights(self, xs, vs):
+        return self.gains * (np.stack(xs) * vs).sum(2, keepdims=True)
+
+    def case(self, name, transformed, *expected):
+        def function(group, ids, *values):
+            return transformed(lambda x, w: self(group, ids, x, w), *values)
+
+        arguments = (self.ids, self.xs, self.ws, self.vs, self.us)
+        return Case(name, function, arguments, list(zip(*expected, strict=True)))
+
+
+@pytest.mark.quick
+def test_gradients_for_tokens_and_weights(ranks):
+    def vjp(f, x, w, v, u):
+        y, pull_back = jax.vjp(f, x, w)
+        return y, *pull_back(v)
+
+    layers = [Layer(ranks.size, capacity) for capacity in (6, 10 * ranks.size)]
+    check(
+        ranks,
+        [
+            a.case(f"{a.capacity}", vjp, a.y(a.xs, a.ws), a.y(a.vs, a.ws), a.dweights(a.xs, a.vs))
+            for a in layers
+        ],
+    )
+
+
+def test_other_transformations(ranks):
+    a = Layer(ranks.size, 6)
+
+    def jvp(f, x, w, v, u):
+        return jax.jvp(f, (x, w), (v, u))[1:]
+
+    def second_order(f, x, w, v, u):
+        dweights = jax.grad(lambda w, x: jnp.vdot(jax.checkpoint(f)(x, w), v))
+        return (jax.grad(lambda x: jnp.vdot(dweights(w, x), u))(x),)
+
+    def batched(f, x, w, v, u):
+        return tuple(jax.vmap(f, (1, 0))(jnp.stack([x, v], 1), jnp.stack([w, u])))
+
+    def scanned(f, x, w, v, u):
+        def loss(x):
+            return jnp.vdot(lax.scan(lambda x, _: (f(x, w), None), x, length=2)[0], v)
+
+        return (jax.grad(loss)(x),)
+
+    check(
+        ranks,
+        [
+            a.case("jvp", jvp, a.y(a.vs, a.ws) + a.y(a.xs, a.us)),
+            a.case("second order", second_order, a.y(a.vs, a.us)),
+            a.case("vmap", batched, a.y(a.xs, a.ws), a.y(a.vs, a.us)),
+            a.case("scan", scanned, a.y(a.y(a.vs, a.ws), a.ws)),
+        ],
+    )
+
+
+def test_vmap_over_expert_ids(ranks):
+    layers = [Layer(ranks.size, 6, seed) for seed in (0, 10)]
+    first = layers[0]
+
+    def function(group, *batches):
+        return jax.vmap(lambda *own: first(group, *own))(*batches)
+
+    arguments = [np.stack([getattr(a, name) for a in layers], 1) for name in ("ids", "xs", "ws")]
+    expected = np.stack([a.y(a.xs, a.ws) for a in layers], 1)
+    assert_same(ranks.run(function, *arguments), list(expected))
+
+
+def test_combine_ignores_padding_and_sums_in_float32(ranks):
+    n = ranks.size
+
+    def function(group, ids, weights):
+        tokens, route = dispatch(group, jnp.ones((1, 1)), ids, n)
+        hidden = jnp.where(tokens == 0, jnp.nan, jnp.ones(3)).astype(jnp.bfloat16)
+        return jax.vjp(lambda w: jaxcoll.moe.combine(hidden, route, w), weights)[0]
+
+    ids = [np.int32([[0, 1, -1, n * LOCAL - 1]])] * n
+    weights = [np.float32([[256, 1, np.nan, 1]])] * n  # In bfloat16, 256 + 1 is 256.
+    assert_same(ranks.run(function, ids, weights), [np.full((1, 3), 258, jnp.bfloat16)] * n)
+
+
+@pytest.mark.faults
+@pytest.mark.parametrize("mode", ["raise", "drop"])
+def test_id_out_of_range_raises_on_every_rank(ranks, mode):
+    n = ranks.size
+    case = dispatch_case("", numbers(n, (5, 3)), choices(n), on_overflow=mode)
+    xs, ids = case.arguments
+    for culprit in (n * LOCAL, -2):
+        wrong = np.stack(ids)
+        wrong[-1, 3, 1] = culprit
+        error = ranks.fail(jaxcoll.UsageError, case.function, xs, wrong)
+        assert error.ranks == (n - 1,)
+        assert f"rank {n - 1} has {culprit}" in str(error)
+        assert f"num_experts={n * LOCAL}" in str(error)
+    assert_same(ranks.run(case.function, xs, ids), case.expected)
+
+
+@pytest.mark.faults
+def test_overflow_raises_on_every_rank(ranks):
+    n = ranks.size
+
+    def function(group, x, ids):
+        return dispatch(group, x, ids, n, rank_capacity=10 * n - 1)[1].group_sizes
+
+    ids = np.full((n, 5, 2), n * LOCAL - 1, np.int32)
+    error = ranks.fail(jaxcoll.CapacityError, function, numbers(n, (5, 3)), ids)
+    assert f"rank {n - 1} receives {10 * n} rows, but its capacity is {10 * n - 1}" in str(error)
+
+
+def test_bad_arguments_are_refused_when_traced(pair):
+    def refused(ids=(5, 2), hidden=(20, 3), weights=(5, 2), dtype=np.int32, **options):
+        def function(group, x):
+            arguments = {"num_experts": 4, **options}
+            _, route = jaxcoll.moe.dispatch(x, jnp.zeros(ids, dtype), group, **arguments)
+            return jaxcoll.moe.combine(jnp.ones(hidden), route, jnp.ones(weights))
+
+        return str(pair.fail(jaxcoll.UsageError, function, numbers(2, (5, 3))))
+
+    assert "expert_ids is int32[5]" in refused(ids=(5,))
+    assert "expert_ids is int32[4,2]" in refused(ids=(4, 2))
+    assert "must hold integers" in refused(dtype=np.float32)
+    assert "num_experts=3 must be a positive multiple of the 2 ranks" in refused(num_experts=3)
+    assert "rank_capacity=-1" in refused(rank_capacity=-1)
+    assert "on_overflow='clip'" in refused(on_overflow="clip")
+    assert "hidden is float32[19,3], but it needs 20 rows" in refused(hidden=(19, 3))
+    assert "weights is float32[5]" in refused(weights=(5,))
