@@ -25,6 +25,7 @@ from jaxcoll._ops.broadcast import broadcast
 from jaxcoll._ops.exchange import exchange, recv, send
 from jaxcoll._ops.gather import gather
 from jaxcoll._ops.permute import permute
+from jaxcoll._ops.ragged_all_to_all import ragged_all_to_all
 from jaxcoll._ops.reduce import reduce
 from jaxcoll._ops.reducescatter import reducescatter
 from jaxcoll._ops.scatter import scatter
@@ -58,6 +59,7 @@ __all__ = [
     "init",
     "moe",
     "permute",
+    "ragged_all_to_all",
     "recv",
     "reduce",
     "reducescatter",

@@ -128,8 +128,10 @@ _retype_p.def_abstract_eval(lambda x, *, axes, old, new: _retyped(x, axes, new))
 _retype_p.def_impl(lambda x, **_: x)
 ad.deflinear2(_retype_p, _retype_transpose)
 # From jax 0.12, an unreduced value is a box around a varying one, and is unboxed before lowering.
-_retype_p.is_high = lambda x, *, axes, old, new: x.is_high or _retyped(x, axes, new).is_high  # type: ignore[method-assign]
-_retype_p.to_lojax = _retype_unboxed  # type: ignore[method-assign]
+vars(_retype_p).update(
+    is_high=lambda x, *, axes, old, new: x.is_high or _retyped(x, axes, new).is_high,
+    to_lojax=_retype_unboxed,
+)
 
 batching.fancy_primitive_batchers[vary_p] = lambda _, leaves, dims, **params: (
     vary_p.bind(*leaves, **params),

@@ -52,14 +52,18 @@ def check_leaves(leaves: Sequence[Any], op: str) -> None:
         )
 
 
+def check_length(rows: int, name: str, op: str) -> None:
+    if not 0 <= rows <= MAX_ROWS:
+        way_out = "Use fewer, wider rows." if rows > 0 else "Use 0 or more."
+        raise UsageError(f"{op}: {name}={rows} is not from 0 to 2**32 - 1. {way_out}")
+
+
 def _abstract_eval(*avals: ShapedArray, call: Call, spec: Rows, shared: bool) -> list[ShapedArray]:
     leaves, indices = avals[: len(spec.fills)], avals[len(spec.fills) :]
     size = call.group.size
     check_leaves(leaves, call.op)
-    for name, rows in [("len(x)", spec.input_rows), ("capacity", spec.output_rows)]:
-        if not 0 <= rows <= MAX_ROWS:
-            way_out = "Use fewer, wider rows." if rows > 0 else "Use 0 or more."
-            raise UsageError(f"{call.op}: {name}={rows} is not from 0 to 2**32 - 1. {way_out}")
+    check_length(spec.input_rows, "len(x)", call.op)
+    check_length(spec.output_rows, "capacity", call.op)
     for name, index in zip(spec.slots, indices, strict=True):
         if index.shape != (size,) or not jnp.issubdtype(index.dtype, np.integer):
             raise UsageError(

@@ -1,0 +1,193 @@
+"""ragged_all_to_all: several slices for each peer, which the sender places."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxcoll import _call, _jax_compat, _primitive, _variance
+from jaxcoll._call import Call
+from jaxcoll._checks import show
+from jaxcoll._errors import UsageError
+from jaxcoll._group import IndexGroups
+from jaxcoll._jax_compat import ShapedArray, ad, batching
+from jaxcoll._ops import counted, rows
+from jaxcoll._ops.alltoall import alltoall_op
+from jaxcoll._wire import Slices
+
+
+class _Indices(NamedTuple):
+    """In the order of the wire. The primitive takes the operand, these, and then the output."""
+
+    send_sizes: Array
+    input_offsets: Array
+    recv_sizes: Array
+    output_offsets: Array
+
+
+def ragged_all_to_all(
+    operand: Any,
+    output: Any,
+    input_offsets: Any,
+    send_sizes: Any,
+    output_offsets: Any,
+    recv_sizes: Any,
+    *,
+    axis_name: Any,
+    axis_index_groups: IndexGroups = None,
+) -> Array:
+    """Returns `output` with the slices that the ranks send here written into it.
+
+    It is a drop-in for `lax.ragged_all_to_all`. Sizes that disagree, slices out of bounds and
+    writes that overlap raise on every rank. Reads may overlap.
+
+    Args:
+      operand, output: arrays of one dtype, which differ only in their number of rows.
+      input_offsets, send_sizes: the slices of `operand`. There are equally many for each rank,
+        and those for rank 0 come first.
+      output_offsets: where each of those slices lands, in its receiver's `output`.
+      recv_sizes: the sizes of the slices that arrive, in order of source.
+      axis_name: mesh axes or a communicator.
+      axis_index_groups: subgroups, as in `lax`.
+
+    >>> @jax.shard_map(mesh=mesh, in_specs=P("devices"), out_specs=P("devices"))
+    ... def f(x):
+    ...     ones, place = jnp.ones(4, int), jnp.full(4, 4 - lax.axis_index("devices"))
+    ...     return jaxcoll.ragged_all_to_all(
+    ...         x, jnp.full(5, -1), jnp.arange(4), ones, place, ones, axis_name="devices"
+    ...     )[None]
+    >>> print(f(jnp.arange(16))[1])
+    [-1 13  9  5  1]
+    """
+    op = "ragged_all_to_all"
+    arrays = [_call.as_array(x, op) for x in (operand, output)]
+    call, _, _ = _call.begin(op, arrays[0], axis_name, axis_index_groups)
+    given = _Indices(send_sizes, input_offsets, recv_sizes, output_offsets)
+    indices = _Indices(*(counted.as_index(x, name, op) for name, x in given._asdict().items()))
+    return _move(arrays[0], arrays[1], indices, call, checked=True)
+
+
+def _move(x: Array, output: Array, indices: _Indices, call: Call, *, checked: bool) -> Array:
+    operands = [x, *indices, output]
+    _abstract_eval(*map(jax.typeof, operands), call=call, checked=checked)
+    typed = _variance.vary_together(operands, call, like=operands)
+    return _variance.sharded_like(ragged_p.bind(*typed, call=call, checked=checked), [output])[0]
+
+
+def _abstract_eval(x: ShapedArray, *rest: Any, call: Call, checked: bool) -> list[ShapedArray]:
+    *indices, output = rest
+    if x.dtype != output.dtype or x.shape[1:] != output.shape[1:] or not (x.ndim and output.ndim):
+        raise UsageError(
+            f"{call.op}: operand is {show(x)} and output is {show(output)}. Give them one dtype, "
+            "a leading axis of rows, and one shape past that axis."
+        )
+    rows.check_length(x.shape[0], "len(operand)", call.op)
+    rows.check_length(output.shape[0], "len(output)", call.op)
+    size, first = call.group.size, indices[0]
+    if (
+        first.ndim != 1
+        or not first.size
+        or first.size % size
+        or len({i.shape for i in indices}) > 1
+    ):
+        listed = ", ".join(map("{} is {}".format, _Indices._fields, map(show, indices)))
+        raise UsageError(
+            f"{call.op}: {listed}. Make them vectors of one length, a positive multiple of the "
+            f"{size} ranks of {call.group.name}."
+        )
+    return [_jax_compat.with_shape(output, output.shape).update(weak_type=False)]
+
+
+def _wire(x: ShapedArray, *rest: ShapedArray, call: Call, checked: bool) -> dict[str, Any]:
+    slices = rest[0].shape[0] // call.group.size
+    pattern = Slices(x.shape[0], rest[-1].shape[0], slices, drops=not checked)
+    return {"pattern": pattern, "details": f"slices={slices}"}
+
+
+def _jvp(operands: Any, tangents: Any, *, call: Call, checked: bool) -> tuple[Any, Any]:
+    [result] = ragged_p.bind(*operands, call=call, checked=checked)
+    if not jnp.issubdtype(result.dtype, np.inexact):
+        return [result], [ad.Zero(jax.typeof(result).to_tangent_aval())]
+    x, output = ad.instantiate_zeros(tangents[0]), ad.instantiate_zeros(tangents[-1])
+    indices = _Indices(*operands[1:-1])
+    return [result], [_move(x, output, indices, call.derived("tangent"), checked=checked)]
+
+
+def _transpose(cotangents: Any, x: Any, *rest: Any, call: Call, checked: bool) -> list[Any]:
+    if type(cotangents[0]) is ad.Zero and call.group.same_program:
+        return [None] * 6
+    cotangent, indices = ad.instantiate_zeros(cotangents[0]), _Indices(*rest[:-1])
+    call, length = call.derived("transpose"), getattr(x, "aval", x).shape[0]
+
+    # This also repeats the checks, since a gradient may not need the forward call at all.
+    marks = jnp.ones(length, bool), jnp.zeros(len(cotangent), bool)
+    written = _move(*marks, indices, call, checked=checked)
+    pulled: list[Array | None] = [None] * 6
+    if ad.is_undefined_primal(x) or not call.group.same_program:
+        arrived = jnp.where(written.any(), indices.recv_sizes, 0)
+        returned = _return(cotangent, length, indices._replace(recv_sizes=arrived), call)
+        pulled[0] = returned if ad.is_undefined_primal(x) else None
+    if ad.is_undefined_primal(rest[-1]):
+        pulled[-1] = jnp.where(lax.expand_dims(written, range(1, cotangent.ndim)), 0, cotangent)
+    return pulled
+
+
+def _reads_overlap(indices: _Indices) -> Array:
+    sizes = indices.send_sizes.astype(np.uint32)
+    starts = jnp.where(sizes, indices.input_offsets.astype(np.uint32), np.uint32(rows.MAX_ROWS))
+    starts, sizes = lax.sort((starts, sizes), num_keys=1)
+    return jnp.any(sizes[:-1] > jnp.diff(starts))
+
+
+def _return(cotangent: Array, length: int, indices: _Indices, call: Call) -> Array:
+    """Sends each slice of the cotangent back to the rows that it was read from."""
+    count, size = len(indices.send_sizes), call.group.size
+    landed, origins, overlaps = alltoall_op(
+        [indices.output_offsets, indices.input_offsets, jnp.full(size, _reads_overlap(indices))],
+        call,
+        split_axis=0,
+        concat_axis=0,
+        tiled=True,
+    )
+    zeros = jnp.zeros_like(cotangent, shape=(length, *cotangent.shape[1:]))
+
+    def send(mine: Any = True, theirs: Any = True) -> Array:
+        sizes = jnp.where(theirs, indices.recv_sizes, 0), jnp.where(mine, indices.send_sizes, 0)
+        back = _Indices(sizes[0], landed, sizes[1], origins)
+        return _move(cotangent, zeros, back, call, checked=False)
+
+    def one_by_one() -> Array:
+        """Rows that were read twice need a sum, so in each step every rank gets one slice."""
+        slices = count // size
+        own = jnp.arange(count)
+        at_source = call.group.rank() * slices + own % slices
+
+        def step(total: Array, i: Array) -> tuple[Array, None]:
+            return total + send(own == i, at_source == i).astype(total.dtype), None
+
+        wide = np.float32 if zeros.dtype.itemsize < 4 else zeros.dtype
+        return lax.scan(step, zeros.astype(wide), own)[0].astype(zeros.dtype)
+
+    return lax.cond(overlaps.any(), one_by_one, send)
+
+
+def _batch(operands: Any, dims: Any, **params: Any) -> tuple[Any, Any]:
+    bind = functools.partial(ragged_p.bind, **params)
+    if any(dim is not None for dim in dims[1:-1]):
+        return rows.batch_counted(bind, operands, dims, leaves=1)
+    size = next(x.shape[dim] for x, dim in zip(operands, dims, strict=True) if dim is not None)
+    x, output = (batching.bdim_at_front(operands[i], dims[i], size).swapaxes(0, 1) for i in (0, -1))
+    return bind(x, *operands[1:-1], output), [1]
+
+
+ragged_p = _primitive.define(
+    "ragged_all_to_all",
+    abstract_eval=_abstract_eval,
+    wire=_wire,
+    jvp=_jvp,
+    transpose=_transpose,
+    batch=_batch,
+)
