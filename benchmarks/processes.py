@@ -103,7 +103,7 @@ def main():
         for (name, functions), (nbytes, length) in itertools.product(ops(comm).items(), lengths):
             times = measure(name, *functions, nbytes, length, args.rounds)
             for contender, column in zip((comm.transport, "mpi4jax"), times, strict=True):
-                low, median, high = np.percentile(column, [25, 50, 75])
+                low, median, high = np.percentile(column, [25, 50, 75]).tolist()
                 rows.append(
                     Row(suite, name, nbytes, contender, median, spread=(high - low) / median)
                 )

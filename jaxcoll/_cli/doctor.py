@@ -57,6 +57,7 @@ def main(options: argparse.Namespace) -> int:
 def _examine_job(report: Report) -> bool:
     """Returns whether this rank prints the report: rank 0 does, with every rank's findings."""
     comm = jaxcoll.init()
+    _load_gpu_libraries(report)
     _try_transport(report, comm.transport, comm)
     own = [_describe_process([str(comm.device)]), report["faults"]]
     report["ranks"] = own[:1]
@@ -72,6 +73,7 @@ def _examine_process(report: Report) -> None:
     with contextlib.suppress(RuntimeError):  # JAX has started already.
         jax.config.update("jax_num_cpu_devices", _CPU_DEVICES)
     mesh = trials.local_mesh()
+    _load_gpu_libraries(report)
     if mesh.size == 1:
         report["notes"].append("There is one device, so no data crosses between devices.")
     if jax.default_backend() == "cpu" and any("plugin" in name for name in report["versions"]):
@@ -83,6 +85,12 @@ def _examine_process(report: Report) -> None:
         _try_transport(report, transport, mesh)
     jaxcoll.configure(transport=setting)
     report["ranks"] = [_describe_process(survey.devices())]
+
+
+def _load_gpu_libraries(report: Report) -> None:
+    if "cuda" in jax.local_devices()[0].client.platform_version:
+        with _faults_noted(report, "loading libraries", ""):
+            report["notes"] += survey.gpu_libraries()
 
 
 def _describe_process(devices: list[str]) -> Report:

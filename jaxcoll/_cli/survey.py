@@ -1,6 +1,5 @@
 """What is installed and loaded, for `jaxcoll doctor`."""
 
-import contextlib
 import ctypes
 import importlib.metadata
 import os
@@ -10,6 +9,7 @@ from typing import Any
 
 import jax
 
+from jaxcoll import _core, _runtime
 from jaxcoll._version import __version__
 
 _PACKAGES = re.compile(r"jax(lib|-.*-plugin)?|nvidia-(nccl|cuda-nvrtc).*|mpich|openmpi|cupy.*")
@@ -40,16 +40,13 @@ def devices() -> list[str]:
 def libraries() -> list[str]:
     """Those that the process has loaded by now."""
     with open("/proc/self/maps") as maps:
-        paths = sorted({match[0] for match in _LIBRARIES.finditer(maps.read())})
-    return [path + _nccl_version(path) for path in paths]
+        return sorted({match[0] for match in _LIBRARIES.finditer(maps.read())})
 
 
-def _nccl_version(path: str) -> str:
-    code = ctypes.c_int()
-    with contextlib.suppress(OSError, AttributeError):
-        ctypes.CDLL(path, os.RTLD_NOLOAD).ncclGetVersion(ctypes.byref(code))
-        return f" (NCCL {code.value // 10000}.{code.value // 100 % 100}.{code.value % 100})"
-    return ""
+def gpu_libraries() -> list[str]:
+    """Loads the NCCL and NVRTC that jaxcoll uses. The error for one that is unfit gives advice."""
+    _runtime.prepare("cuda")
+    return [_core.describe_nccl(), _core.describe_nvrtc()]
 
 
 def peer_access() -> list[str]:

@@ -1,5 +1,7 @@
 #include "transport/common/wire.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 
 #include "transport/common/memory.h"
@@ -16,6 +18,18 @@ constexpr int64_t kMaxWindowBytes = 256
 constexpr int64_t kShardedBytes = 32 << 10;
 
 int64_t Aligned(int64_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+
+// XLA gives a large result fresh memory, whose page faults cost several times as much as the copy.
+// This is a hint, which changes no contents.
+void AskForHugePages(const Request& request) {
+  constexpr uintptr_t kHugePage = 2 << 20;
+  for (size_t i = 0; i < request.outputs.size(); ++i) {
+    const auto start = reinterpret_cast<uintptr_t>(request.outputs[i]);
+    const uintptr_t first = (start + kHugePage - 1) / kHugePage * kHugePage;
+    const uintptr_t last = (start + request.call->leaves[i].output_bytes) / kHugePage * kHugePage;
+    if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+  }
+}
 
 struct Range {
   int64_t begin;
@@ -81,6 +95,7 @@ class WireTransport final : public Transport {
 
   Status Run(const Request& request, const Plan& plan, Peers& peers) override {
     if (!failure_.ok()) return failure_;
+    AskForHugePages(request);
     failure_ = request.call->reduction == Reduction::kNone ? Move(request, plan, peers)
                                                            : MoveAndReduce(request, plan, peers);
     JAXCOLL_TRY(failure_);
