@@ -24,6 +24,7 @@ EXAMPLE = re.compile(
     r"(?:^<!-- ([^\n]*) -->\n+)?^```(python|pycon|py)\n(.*?)^```$(?:\n+^```text\n(.*?)^```$)?",
     re.MULTILINE | re.DOTALL,
 )
+NOTES = ("ranks:", "pytest", "not run:")
 SEPARATOR = "--- the next example ---"
 
 
@@ -75,7 +76,7 @@ def check_output(page, example, expected, actual):
 
 @pytest.mark.parametrize(
     ("page", "found"),
-    where(lambda e: e.language != "pycon" and not e.note.startswith(("ranks:", "not run:"))),
+    where(lambda e: e.language != "pycon" and not e.note.startswith(NOTES)),
 )
 def test_examples_of_a_page_run_in_order(page, found, tmp_path):
     script = ""
@@ -101,6 +102,14 @@ def test_scripts_of_a_page_run_under_the_launcher(page, found, tmp_path):
         output = run_python(tmp_path, "-m", "jaxcoll", "run", "-n", ranks, "example.py", devices=1)
         if example.output is not None:
             check_output(page, example, in_order(example.output), in_order(output))
+
+
+@pytest.mark.parametrize(("page", "found"), where(lambda e: e.note == "pytest"))
+def test_tests_of_a_page_pass(page, found, tmp_path):
+    (tmp_path / "conftest.py").write_text('pytest_plugins = ["jaxcoll.testing"]')
+    for example in found:
+        (tmp_path / f"test_line_{example.line}.py").write_text(example.code)
+    assert f" {len(found)} passed in " in run_python(tmp_path, "-m", "pytest", devices=4)
 
 
 @pytest.mark.parametrize(("page", "found"), where(lambda e: e.note.startswith("not run:")))
