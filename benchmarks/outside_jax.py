@@ -1,6 +1,7 @@
 """Contenders that are no JAX programs. Nothing merges their calls, so they just repeat one."""
 
 import functools
+import mmap
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -11,20 +12,30 @@ from .timing import Trial
 from .workloads import MAIN, REDUCTIONS, Workload
 
 
-def threaded_copy(workload: Workload, calls: int) -> Trial:
-    """The limit on CPU: a thread for each rank copies its bytes into a fresh buffer."""
+def threaded_copy(workload: Workload, calls: int, *, fresh: bool) -> Trial:
+    """The limit on CPU: a thread for each rank copies its bytes along, between two buffers.
+
+    A chain in XLA has two buffers too, which it allocates anew for each run.
+    """
     sources, pool = workload.operands[0], ThreadPoolExecutor(workload.n)
 
-    def copy(source: np.ndarray) -> np.ndarray:
-        for _ in range(calls - 1):
-            source.copy()
-        return source.copy()
+    def allocate() -> np.ndarray:
+        memory = mmap.mmap(-1, 2 * sources.nbytes, flags=mmap.MAP_PRIVATE)
+        return np.frombuffer(memory, np.float32).reshape(workload.n, 2, -1)
+
+    def copy(source: np.ndarray, buffers: np.ndarray) -> np.ndarray:
+        for call in range(calls):
+            np.copyto(buffers[call % 2], source)
+            source = buffers[call % 2]
+        return source
+
+    kept = None if fresh else allocate()
 
     def run() -> list[np.ndarray]:
-        return list(pool.map(copy, sources))
+        return list(pool.map(copy, sources, allocate() if kept is None else kept))
 
     workload.verify(np.stack(run()), [sources])
-    return Trial("copy", workload.bytes, "copy", run, calls)
+    return Trial("copy", workload.bytes, "copy" if fresh else "copy/warm", run, calls)
 
 
 @functools.cache

@@ -9,11 +9,14 @@ from matplotlib.ticker import FuncFormatter, NullFormatter
 from .results import Row, size_text
 
 _SUITES = ("main", "reductions", "processes")
+_LEFT_OUT = ("+unchecked", "/warm")
 
 
 def draw(path: pathlib.Path, machine: dict[str, Any], rows: list[Row]) -> bool:
     """Returns whether there was anything to draw."""
-    rows = [r for r in rows if r.suite in _SUITES and r.value and "unchecked" not in r.contender]
+    rows = [
+        r for r in rows if r.suite in _SUITES and r.value and not r.contender.endswith(_LEFT_OUT)
+    ]
     panels = list(dict.fromkeys((row.suite, row.op) for row in rows if row.op != "copy"))
     if not panels:
         return False

@@ -91,7 +91,8 @@ def _measure(session: Session, suite: str, ops: list[str], size: int, names: lis
             devices, calls = tuple(mesh.devices.flat), chains.length(workload)
             trials += filter(None, [outside_jax.cupy_nccl(workload, devices, calls)])
     if copy and session.platform == "cpu":
-        trials.append(outside_jax.threaded_copy(copy, chains.length(copy)))
+        for fresh in (True, False):
+            trials.append(outside_jax.threaded_copy(copy, chains.length(copy), fresh=fresh))
 
     trials.sort(key=lambda trial: [*ops, "copy"].index(trial.op))
     session.time(suite, trials)
