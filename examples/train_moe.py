@@ -6,7 +6,7 @@ Each device holds a slice of every sequence, some of the experts and some column
 
     broadcast   gives every device the same initial weights
     alltoall    trades the sequence axis for the heads and back, around attention
-    alltoallv   takes each token to its expert and back
+    moe         takes each token to its expert and back: an alltoallv that also sorts by expert
     allgather   joins the sequence before the head, and the head's columns after it
     allreduce   sums the gradients of the weights that all devices hold
 """
@@ -74,27 +74,19 @@ def attention(shared, x):
 
 def experts(params, x):
     """x is [tokens, width]. Also returns each expert's share of all tokens, and a penalty."""
-    n, local = lax.axis_size(AXIS), len(params["up"])
     gates = jax.nn.softmax(x @ params["shared"]["router"])
-    chosen = gates.argmax(axis=1)
-    order = jnp.argsort(chosen)
-    counts = jnp.bincount(chosen, length=EXPERTS)
+    weights, chosen = lax.top_k(gates, 1)
 
     # The counts never leave the device. There is room for the worst case: all tokens on one rank.
-    (tokens, ids), arrived = jaxcoll.alltoallv(
-        (x[order], chosen[order] % local),
-        counts.reshape(n, local).sum(axis=1),
-        AXIS,
-        capacity=n * len(x),
-        fill_value=(0, local),  # Padding sorts last, and belongs to no expert.
-    )
-    by_expert, sizes = jnp.argsort(ids), jnp.bincount(ids, length=local)
-    hidden = jax.nn.relu(lax.ragged_dot(tokens[by_expert], params["up"], sizes))
-    tokens = lax.ragged_dot(hidden, params["down"], sizes)[jnp.argsort(by_expert)]
-    y, _ = jaxcoll.alltoallv(tokens, arrived, AXIS, capacity=len(x))
+    tokens, route = jaxcoll.moe.dispatch(x, chosen, AXIS, num_experts=EXPERTS)
+    hidden = jax.nn.relu(lax.ragged_dot(tokens, params["up"], route.group_sizes))
+    hidden = lax.ragged_dot(hidden, params["down"], route.group_sizes)
+    y = jaxcoll.moe.combine(hidden, route, weights)
 
-    load, demand = jaxcoll.allreduce((counts / len(x), gates.mean(axis=0)), AXIS, op="mean")
-    return y[jnp.argsort(order)] * gates.max(axis=1)[:, None], load, EXPERTS * load @ demand
+    load = jaxcoll.allgather(route.group_sizes, AXIS, tiled=True, to="invarying")
+    load /= load.sum()
+    demand = jaxcoll.allreduce(gates.mean(axis=0), AXIS, op="mean")
+    return y, load, EXPERTS * load @ demand
 
 
 def loss(params, inputs, targets):
