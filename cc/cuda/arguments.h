@@ -9,8 +9,9 @@ namespace jaxcoll::cuda {
 using Bytes = long long;
 
 constexpr int kWarp = 32;
-// What a warp moves in one step: four 16-byte loads in flight for each lane.
-constexpr Bytes kTileBytes = kWarp * 4 * 16;
+// What a warp moves in one step: a few 16-byte loads for each lane, all in flight at once.
+constexpr int kLoadsInFlight = 8;
+constexpr Bytes kTileBytes = kWarp * kLoadsInFlight * 16;
 
 constexpr Bytes Tiles(Bytes bytes) { return (bytes + kTileBytes - 1) / kTileBytes; }
 

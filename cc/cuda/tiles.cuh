@@ -57,10 +57,11 @@ class Walk {
     gap_ = stride_bytes - run_bytes;
     first_ = min(run_bytes - within, kTileBytes);
     run_ = min(run_bytes, kTileBytes);
+    reciprocal_ = 0x80000000u / run_ + 1;
   }
 
   __forceinline__ Bytes operator()(unsigned i) const {
-    return start_ + i + (i < first_ ? 0 : gap_ * (1 + (i - first_) / run_));
+    return start_ + i + gap_ * __umulhi(2 * (i + run_ - first_), reciprocal_);
   }
 
   // Has a low bit set for each alignment that the tile lacks.
@@ -71,6 +72,7 @@ class Walk {
   Bytes gap_ = 0;
   unsigned first_ = kTileBytes;  // What is left of the first run.
   unsigned run_ = kTileBytes;
+  unsigned reciprocal_ = 0;  // 2^31 / run_, rounded up: exact for dividends as small as these.
 };
 
 __forceinline__ unsigned LowBits(const void* pointer) { return reinterpret_cast<Bytes>(pointer); }
@@ -80,15 +82,15 @@ __forceinline__ void CopyUnits(const char* source, const Walk& from, char* desti
                                const Walk& to, int bytes) {
   constexpr int kStep = kWarp * sizeof(Unit);
 #pragma unroll 1
-  for (int first = Lane() * sizeof(Unit); first < bytes; first += 4 * kStep) {
-    Unit values[4];
+  for (int first = Lane() * sizeof(Unit); first < bytes; first += kLoadsInFlight * kStep) {
+    Unit values[kLoadsInFlight];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < kLoadsInFlight; ++i) {
       const int at = first + i * kStep;
       if (at < bytes) values[i] = __ldcg(reinterpret_cast<const Unit*>(source + from(at)));
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < kLoadsInFlight; ++i) {
       const int at = first + i * kStep;
       if (at < bytes) __stcg(reinterpret_cast<Unit*>(destination + to(at)), values[i]);
     }
@@ -96,7 +98,7 @@ __forceinline__ void CopyUnits(const char* source, const Walk& from, char* desti
 }
 
 // Uses the widest loads that this tile's alignment allows.
-__forceinline__ void CopyTile(Strided source, Strided destination, Bytes position, int bytes) {
+__forceinline__ void CopyAnyTile(Strided source, Strided destination, Bytes position, int bytes) {
   const Walk from(source.run_bytes, source.stride_bytes, position);
   const Walk to(destination.run_bytes, destination.stride_bytes, position);
   const unsigned odd = LowBits(source.base) | LowBits(destination.base) | from.misalignment() |
@@ -110,6 +112,20 @@ __forceinline__ void CopyTile(Strided source, Strided destination, Bytes positio
   } else {
     CopyUnits<unsigned char>(source.base, from, destination.base, to, bytes);
   }
+}
+
+__forceinline__ void CopyTile(Strided source, Strided destination, Bytes position, int bytes) {
+  if (bytes != kTileBytes || source.run_bytes || destination.run_bytes ||
+      (LowBits(source.base) | LowBits(destination.base)) % 16) {
+    return CopyAnyTile(source, destination, position, bytes);
+  }
+  const uint4* const from = reinterpret_cast<const uint4*>(source.base + position) + Lane();
+  uint4* const to = reinterpret_cast<uint4*>(destination.base + position) + Lane();
+  uint4 values[kLoadsInFlight];
+#pragma unroll
+  for (int i = 0; i < kLoadsInFlight; ++i) values[i] = __ldcg(from + i * kWarp);
+#pragma unroll
+  for (int i = 0; i < kLoadsInFlight; ++i) __stcg(to + i * kWarp, values[i]);
 }
 
 // Elements are aligned to their size, so an address says which byte of the value belongs there.

@@ -6,27 +6,32 @@
 namespace jaxcoll::direct {
 
 using cuda::Bytes;
-using Epoch = unsigned long long;
+using Epoch = unsigned;
 
 constexpr int kMaxRanks = cuda::kWarp;  // A lane stands for a peer.
-constexpr int kThreads = 1024;
+constexpr int kThreads = 512;           // More would leave each too few registers.
+constexpr int kWarps = kThreads / cuda::kWarp;
 // Launches carry their leaves as arguments, and small arguments launch faster.
 constexpr int kFewLeaves = 4;
 constexpr int kManyLeaves = 128;
 // What a warp reduces in one step. It is less than a tile, since it is read from every rank.
-constexpr Bytes kReduceBytes = cuda::kTileBytes / 4;
+constexpr Bytes kReduceBytes = 2 * cuda::kWarp * 16;
+
+// Each half carries the epoch of the call that wrote it. Eight bytes always arrive whole, so a word
+// publishes itself, and its writer needs no fence.
+struct alignas(16) Word {
+  unsigned low, low_epoch, high, high_epoch;
+};
 
 // What one rank writes into a peer's mailbox.
 struct alignas(128) Letter {
-  Epoch ready;  // Publishes the rest, and that the writer's buffers may be used.
-  Epoch done;   // Publishes that the writer has finished with the reader's buffers and letters.
-  unsigned long long tag;
+  Word ready;  // The call's tag. Says that the writer's buffers may be used.
+  Word done;  // Whether it failed. Says that it has finished with the reader's buffers and letters.
   struct {
-    const char* input;
-    char* output;
+    Word input, output;
   } leaves[kManyLeaves];
-  Rows offers[kMaxRanks];        // By destination.
-  Rows recv_offsets[kMaxRanks];  // By source.
+  Word offers[kMaxRanks];        // By destination.
+  Word recv_offsets[kMaxRanks];  // By source.
 };
 
 // In each rank's device memory. It starts as zeros.
@@ -34,10 +39,12 @@ struct Mailbox {
   Letter letters[kMaxRanks];  // By writer.
   unsigned dead;              // Set by any rank that gives up. It is never cleared.
   // Only the owner's kernels use the rest.
-  alignas(128) Epoch epoch;   // Calls so far. It lives here so that a replayed graph advances it.
+  alignas(128) Epoch epoch;  // Calls so far. It lives here so that a replayed graph advances it.
+  unsigned blocks;           // Of the running kernel: 1 for each that ended, kFailedBlock if badly.
   unsigned long long holder;  // The tag of the captured call that is using the mailbox, or 0.
-  unsigned finished_blocks;
 };
+
+constexpr unsigned kFailedBlock = 1 << 16;
 
 enum class Fault : int { kNone, kMismatch, kTimeout, kAlarm };
 

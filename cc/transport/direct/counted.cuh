@@ -31,8 +31,7 @@ __forceinline__ void RaiseAlarm(const CallArguments& call, Session& session) {
 
 // For all threads, before Meet.
 __forceinline__ void Offer(const CallArguments& call, const Session& session, RowPlan& plan) {
-  const int warp = threadIdx.x / kWarp;
-  if (warp >= (blockIdx.x == 0 ? call.size : 1)) return;
+  if (threadIdx.x >= kWarp) return;
   const int peer = min(Lane(), call.size - 1);
   const Rows count = call.indices[kSendCounts][peer];
   const Rows offset = IndexOr(call.indices[kSendOffsets], peer, kPacked);
@@ -42,19 +41,25 @@ __forceinline__ void Offer(const CallArguments& call, const Session& session, Ro
     run = NextSend(run, FromLane(offset, lane), FromLane(count, lane), call.input_rows);
     if (lane == Lane()) mine = run;
   }
-  if (warp == 0) plan.send_offsets[Lane()] = mine.offset;
-  if (blockIdx.x == 0 && session.ok && Lane() < call.size) {
-    session.To(warp).offers[peer] = mine.rows;
-    session.To(warp).recv_offsets[peer] = recv_offset;
+  plan.send_offsets[Lane()] = mine.offset;
+  if (blockIdx.x != 0 || !session.ok || Lane() >= call.size) return;
+  for (int reader = 0; reader < call.size; ++reader) {
+    Post(session.To(reader).offers[peer], mine.rows, session.epoch);
+    Post(session.To(reader).recv_offsets[peer], recv_offset, session.epoch);
   }
 }
 
 // For all threads, after Meet. A mesh's ranks all have the same capacity.
 __forceinline__ void Place(const CallArguments& call, const Session& session, RowPlan& plan) {
-  const int rank = session.binding.rank, warp = threadIdx.x / kWarp, peer = Lane();
-  if (warp < call.size && peer < call.size) {
-    plan.offers[warp][peer] = Load(session.From(warp).offers[peer]);
-    plan.recv_offsets[peer][warp] = Load(session.From(warp).recv_offsets[peer]);
+  const int rank = session.binding.rank, peer = Lane();
+  for (int i = threadIdx.x / kWarp; i < 2 * call.size && peer < call.size; i += kWarps) {
+    const int writer = i / 2;
+    const Letter& letter = session.From(writer);
+    if (i % 2) {
+      plan.offers[writer][peer] = session.Read(letter.offers[peer]);
+    } else {
+      plan.recv_offsets[peer][writer] = session.Read(letter.recv_offsets[peer]);
+    }
   }
   __syncthreads();
   if (threadIdx.x < call.size) {
@@ -83,7 +88,7 @@ __forceinline__ void PushRuns(const Session& session, const LeafArguments& leaf,
   char* destination = nullptr;
   if (rows) {
     source = const_cast<char*>(leaf.input) + from * leaf.unit_bytes;
-    destination = Load(session.From(peer).leaves[index].output) + to * leaf.unit_bytes;
+    destination = session.Output(peer, index) + to * leaf.unit_bytes;
   }
   share.Take(rows * leaf.unit_bytes, [&](int lane, Bytes position, int bytes) {
     CopyTile({FromLane(source, lane)}, {FromLane(destination, lane)}, position, bytes);

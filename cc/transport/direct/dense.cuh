@@ -21,7 +21,7 @@ __forceinline__ void PullPieces(const CallArguments& call, const LeafArguments* 
   ForOwnLeaves(call, leaves, [&](int index, Share& share) {
     const LeafArguments& leaf = leaves[index];
     if (!receives) return FillRuns(share, leaf.output, Lane() ? 0 : leaf.output_bytes, {});
-    const char* const input = pulls ? Load(session.From(peer).leaves[index].input) : nullptr;
+    const char* const input = pulls ? session.Input(peer, index) : nullptr;
     share.Take(pulls ? leaf.unit_bytes : 0, [&](int lane, Bytes position, int bytes) {
       CopyTile(Piece(FromLane(input, lane), leaf, leaf.runs.split_bytes, rank, call.size),
                Piece(leaf.output, leaf, leaf.runs.concat_bytes, FromLane(peer, lane), call.size),

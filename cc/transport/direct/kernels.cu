@@ -8,11 +8,13 @@ namespace jaxcoll::direct {
 __forceinline__ void Dense(const CallArguments& call, const LeafArguments* leaves,
                            Session& session) {
   if (Meet(call, leaves, session)) PullPieces(call, leaves, session);
+  Part(call, leaves, session, /*pushed=*/false);
 }
 
 __forceinline__ void Reduce(const CallArguments& call, const LeafArguments* leaves,
                             Session& session) {
   if (Meet(call, leaves, session)) ReducePieces(call, leaves, session);
+  Part(call, leaves, session, /*pushed=*/true);
 }
 
 __forceinline__ void Counted(const CallArguments& call, const LeafArguments* leaves,
@@ -20,19 +22,23 @@ __forceinline__ void Counted(const CallArguments& call, const LeafArguments* lea
   __shared__ RowPlan plan;
   RaiseAlarm(call, session);
   if (call.pattern == Pattern::kRows) Offer(call, session, plan);
-  if (!Meet(call, leaves, session)) return;
-  if (call.pattern == Pattern::kSlices) return PushSlices(call, leaves, session);
-  Place(call, session, plan);
-  PushRows(call, leaves, session, plan);
+  if (Meet(call, leaves, session)) {
+    if (call.pattern == Pattern::kRows) {
+      Place(call, session, plan);
+      PushRows(call, leaves, session, plan);
+    } else {
+      PushSlices(call, leaves, session);
+    }
+  }
+  Part(call, leaves, session, /*pushed=*/true);
 }
 
 #define JAXCOLL_KERNEL(name, body, leaf_count)                        \
-  extern "C" __global__ void __launch_bounds__(kThreads)              \
+  extern "C" __global__ void __launch_bounds__(kThreads, 1)           \
       name(const __grid_constant__ Arguments<leaf_count> arguments) { \
     __shared__ Session session;                                       \
     if (Bind(arguments.call, session)) {                              \
       body(arguments.call, arguments.leaves, session);                \
-      Part(arguments.call, arguments.leaves, session);                \
     } else if (blockIdx.x == 0) {                                     \
       Poison(arguments.call, arguments.leaves);                       \
     }                                                                 \

@@ -12,12 +12,11 @@ namespace jaxcoll::direct {
 namespace {
 
 constexpr char kFile[] = "transport/direct/kernels.cu";
-constexpr int kWarpsPerBlock = kThreads / cuda::kWarp;
 // Enough loads in flight to fill the links, while leaving multiprocessors to other streams.
 constexpr int kMaxBlocks = 64;
 // Up to this many steps, one block is fastest: it need not count finished blocks.
-constexpr int64_t kStepsForOneBlock = kWarpsPerBlock;
-constexpr int64_t kStepsPerBlock = 8;
+constexpr int64_t kStepsForOneBlock = kWarps;
+constexpr int64_t kStepsPerBlock = 4;
 
 struct Launchers {
   std::mutex mutex;
@@ -43,7 +42,7 @@ Status LaunchLeaves(void* kernel, const CallArguments& common, const Request& re
   for (const Leaf& leaf : leaves) steps += Steps(call, leaf);
   const int blocks =
       steps <= kStepsForOneBlock ? 1 : std::min<int64_t>(steps / kStepsPerBlock, max_blocks);
-  const int warps = blocks * kWarpsPerBlock;
+  const int warps = blocks * kWarps;
 
   Arguments<kLeaves> arguments;
   arguments.call = common;

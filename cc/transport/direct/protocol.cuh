@@ -1,9 +1,13 @@
 // How the ranks' kernels meet and part.
 //
-// Block 0 writes a letter to every mailbox, then its `ready` epoch. Each block waits for all
-// ranks' letters, and moves its share of the data. The last block to finish tells every rank that
-// it is `done`, and waits until they are: only then may XLA reuse the buffers. No block waits for
-// another block of its own kernel, except for block 0's letter.
+// Block 0 writes a letter to every mailbox. Each block waits for all ranks' letters, and moves its
+// share of the data. The last block to finish tells every rank that it is done, and waits until
+// they are: only then may XLA reuse the buffers. No block waits for another block of its own
+// kernel, except for block 0's letter.
+//
+// All flags have system scope, since the other end may be another GPU. A fence of that scope costs
+// microseconds, so there is one only where a kernel has written to a peer's buffers. A letter needs
+// none: the operands that it announces were written by earlier kernels, which have ended.
 #pragma once
 
 #include "cuda/tiles.cuh"
@@ -25,15 +29,22 @@ __forceinline__ void Store(T& shared, T value) {
   const_cast<volatile T&>(shared) = value;
 }
 
-// System scope, since the other end may be another GPU.
-__forceinline__ Epoch Acquire(const Epoch& flag) {
-  Epoch value;
-  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(&flag) : "memory");
-  return value;
+__forceinline__ void Post(Word& word, unsigned long long value, Epoch epoch) {
+  asm volatile("st.relaxed.sys.global.v4.u32 [%0], {%1, %2, %3, %2};" ::"l"(&word),
+               "r"(static_cast<unsigned>(value)), "r"(epoch),
+               "r"(static_cast<unsigned>(value >> 32))
+               : "memory");
 }
 
-__forceinline__ void Release(Epoch& flag, Epoch value) {
-  asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(&flag), "l"(value) : "memory");
+// Whether the word of `epoch` has arrived.
+__forceinline__ bool Poll(const Word& word, Epoch epoch, unsigned long long& value) {
+  Word seen;
+  asm volatile("ld.acquire.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(seen.low), "=r"(seen.low_epoch), "=r"(seen.high), "=r"(seen.high_epoch)
+               : "l"(&word)
+               : "memory");
+  value = static_cast<unsigned long long>(seen.high) << 32 | seen.low;
+  return seen.low_epoch == epoch && seen.high_epoch == epoch;
 }
 
 __forceinline__ unsigned long long Nanoseconds() {
@@ -52,6 +63,18 @@ struct Session {
   bool ok;
   bool poisons;
 
+  // A word of a letter whose `ready` has arrived. It was posted first, so it is on its way.
+  __forceinline__ Rows Read(const Word& word) const {
+    unsigned long long value;
+    while (!Poll(word, epoch, value)) continue;
+    return value;
+  }
+  __forceinline__ char* Input(int peer, int leaf) const {
+    return reinterpret_cast<char*>(Read(From(peer).leaves[leaf].input));
+  }
+  __forceinline__ char* Output(int peer, int leaf) const {
+    return reinterpret_cast<char*>(Read(From(peer).leaves[leaf].output));
+  }
   __forceinline__ Letter& To(int peer) const {
     return binding.mailboxes[peer]->letters[binding.rank];
   }
@@ -122,14 +145,18 @@ __forceinline__ bool Bind(const CallArguments& call, Session& session) {
       // A graph may run independent calls at once. They take turns at the mailbox.
       ok = Await(session, call.tag, [&] {
         if (Lane() != binding.rank) return true;
-        const unsigned long long holder = atomicCAS(&mailbox->holder, 0, call.tag);
+        unsigned long long holder;
+        asm volatile("atom.acquire.gpu.global.cas.b64 %0, [%1], 0, %2;"
+                     : "=l"(holder)
+                     : "l"(&mailbox->holder), "l"(call.tag)
+                     : "memory");
         return holder == 0 || holder == call.tag;
       });
-      __threadfence();
     }
     if (fits) {
+      const bool dead = Load(mailbox->dead);
       session.epoch = Load(mailbox->epoch) + 1;
-      ok = __all_sync(kAllLanes, ok && !Load(mailbox->dead));
+      ok = __all_sync(kAllLanes, ok && !dead);
     }
     session.ok = ok;
   }
@@ -144,21 +171,21 @@ __forceinline__ bool Meet(const CallArguments& call, const LeafArguments* leaves
   if (blockIdx.x == 0) {
     for (int i = threadIdx.x; i < call.size * call.leaves; i += kThreads) {
       const int leaf = i / call.size;
-      session.To(i % call.size).leaves[leaf] = {leaves[leaf].input, leaves[leaf].output};
+      auto& words = session.To(i % call.size).leaves[leaf];
+      Post(words.input, reinterpret_cast<Bytes>(leaves[leaf].input), session.epoch);
+      Post(words.output, reinterpret_cast<Bytes>(leaves[leaf].output), session.epoch);
     }
   }
   __syncthreads();
   if (threadIdx.x < kWarp) {
     const bool is_peer = Lane() < call.size;
-    if (blockIdx.x == 0 && is_peer) {
-      session.To(Lane()).tag = call.tag;
-      Release(session.To(Lane()).ready, session.epoch);
-    }
-    const Letter& letter = session.From(Lane());
-    bool ok = Await(session, call.tag,
-                    [&] { return !is_peer || Acquire(letter.ready) >= session.epoch; });
-    const unsigned long long tag = is_peer ? Load(letter.tag) : call.tag;
-    const bool dead = Load(session.mailbox->dead);
+    if (blockIdx.x == 0 && is_peer) Post(session.To(Lane()).ready, call.tag, session.epoch);
+    unsigned long long tag = call.tag;
+    bool dead = false;
+    bool ok = Await(session, call.tag, [&] {
+      dead = Load(session.mailbox->dead);
+      return !is_peer || Poll(session.From(Lane()).ready, session.epoch, tag);
+    });
     if (ok && __any_sync(kAllLanes, tag != call.tag)) {
       GiveUp(session, Fault::kMismatch, 0, tag);
       ok = false;
@@ -171,21 +198,23 @@ __forceinline__ bool Meet(const CallArguments& call, const LeafArguments* leaves
 
 // For warp 0, in a dead group. If every rank got to this call, some may still be using our buffers.
 __noinline__ void Drain(const Session& session) {
-  const bool is_peer = Lane() < session.binding.size;
   const Letter& letter = session.From(Lane());
+  const auto any_lacks = [&](const Word& word) {
+    unsigned long long value;
+    return __any_sync(kAllLanes,
+                      Lane() < session.binding.size && !Poll(word, session.epoch, value));
+  };
   // A rank that comes after this pause is sure to see `dead`.
   const unsigned long long start = Nanoseconds();
   const auto waited = [&] { return FromLane(Nanoseconds() - start, 0); };
   while (waited() < kMillisecond) continue;
-  if (__any_sync(kAllLanes, is_peer && Acquire(letter.ready) < session.epoch)) return;
-  while (__any_sync(kAllLanes, is_peer && Acquire(letter.done) < session.epoch)) {
-    if (waited() > 5000 * kMillisecond) return;
-  }
+  if (any_lacks(letter.ready)) return;
+  while (any_lacks(letter.done) && waited() < 5000 * kMillisecond) continue;
 }
 
 // For all threads of one block.
 __noinline__ void Poison(const CallArguments& call, const LeafArguments* leaves) {
-  Share share = {threadIdx.x / kWarp, kThreads / kWarp};
+  Share share = {threadIdx.x / kWarp, kWarps};
   for (int i = 0; i < call.leaves; ++i) {
     FillRuns(share, leaves[i].output, Lane() ? 0 : leaves[i].output_bytes,
              {kPoison.low, kPoison.high});
@@ -195,34 +224,35 @@ __noinline__ void Poison(const CallArguments& call, const LeafArguments* leaves)
   }
 }
 
-// For all threads.
-__forceinline__ void Part(const CallArguments& call, const LeafArguments* leaves,
-                          Session& session) {
+// For all threads. `pushed` says that the kernel writes to its peers' buffers. If it only reads
+// them, its loads are complete by now, for their values have been stored.
+__forceinline__ void Part(const CallArguments& call, const LeafArguments* leaves, Session& session,
+                          bool pushed) {
   __syncthreads();
   if (threadIdx.x < kWarp) {
     Mailbox& mailbox = *session.mailbox;
-    bool last = true;
+    if (pushed) asm volatile("fence.acq_rel.sys;" ::: "memory");
+    unsigned blocks = session.ok ? 1 : 1 + kFailedBlock;
     if (gridDim.x > 1) {
-      if (Lane() == 0) {
-        __threadfence_system();
-        last = atomicInc(&mailbox.finished_blocks, gridDim.x - 1) == gridDim.x - 1;
-        __threadfence();
-      }
-      last = __all_sync(kAllLanes, last);
+      if (Lane() == 0) blocks += atomicAdd(&mailbox.blocks, blocks);
+      blocks = FromLane(blocks, 0);
     }
     bool ok = true;
-    if (last) {
+    if (blocks % kFailedBlock == gridDim.x) {
+      ok = blocks < kFailedBlock;
+      if (pushed && gridDim.x > 1) asm volatile("fence.acq_rel.sys;" ::: "memory");
       const bool is_peer = Lane() < call.size;
-      if (is_peer) Release(session.To(Lane()).done, session.epoch);
-      const Letter& letter = session.From(Lane());
-      ok = __all_sync(kAllLanes, !Load(mailbox.dead)) &&
-           Await(session, call.tag,
-                 [&] { return !is_peer || Acquire(letter.done) >= session.epoch; }) &&
-           __all_sync(kAllLanes, !Load(mailbox.dead));
+      if (is_peer) Post(session.To(Lane()).done, !ok, session.epoch);
+      mailbox.blocks = 0;
+      mailbox.epoch = session.epoch;
+      unsigned long long failed = 0;
+      ok = ok && Await(session, call.tag, [&] {
+             return !is_peer || Poll(session.From(Lane()).done, session.epoch, failed);
+           });
+      ok = __all_sync(kAllLanes, ok && !failed);
       if (!ok) Drain(session);
-      if (Lane() == 0) {
-        Store(mailbox.epoch, session.epoch);
-        if (call.tag) Release(mailbox.holder, 0);
+      if (call.tag) {
+        asm volatile("st.release.gpu.global.u64 [%0], 0;" ::"l"(&mailbox.holder) : "memory");
       }
     }
     session.poisons = !ok;
@@ -236,7 +266,7 @@ template <typename Visit>
 __forceinline__ void ForOwnLeaves(const CallArguments& call, const LeafArguments* leaves,
                                   Visit visit) {
   // Neighbouring tiles go to different blocks, so that a small leaf uses many multiprocessors.
-  const int warps = gridDim.x * (kThreads / kWarp);
+  const int warps = gridDim.x * kWarps;
   const int warp = threadIdx.x / kWarp * gridDim.x + blockIdx.x;
 #pragma unroll 1
   for (int i = 0; i < call.leaves; ++i) {

@@ -53,12 +53,16 @@ struct Operands {
   Reduction reduction;
 };
 
+// With Reduction::kNone, `next` starts the totals.
 template <typename Type, int kCount>
 __forceinline__ void Accumulate(Reduction reduction, typename Type::Wide (&totals)[kCount],
                                 const Vector<typename Type::Stored, kCount>& next) {
-  if (reduction == Reduction::kSum) {
+  if (reduction == Reduction::kNone || reduction == Reduction::kSum) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) totals[i] += Type::Widen(next.values[i]);
+    for (int i = 0; i < kCount; ++i) {
+      const typename Type::Wide value = Type::Widen(next.values[i]);
+      totals[i] = reduction == Reduction::kSum ? totals[i] + value : value;
+    }
     return;
   }
 #pragma unroll
@@ -69,56 +73,62 @@ __forceinline__ void Accumulate(Reduction reduction, typename Type::Wide (&total
   }
 }
 
-template <typename Type, int kCount>
+// Each lane takes `kRounds` vectors of `kCount` elements from `kBatch` ranks at once.
+template <typename Type, int kCount, int kRounds, int kBatch>
 __forceinline__ void ReduceVectors(const Operands& operands, const Walk& from, int bytes) {
   using Values = Vector<typename Type::Stored, kCount>;
-  // Loads in flight. Only the wide path is worth the code.
-  constexpr int kBatch = sizeof(Values) == 16 && sizeof(typename Type::Stored) > 1 ? 4 : 1;
+  constexpr int kStep = kWarp * sizeof(Values);
 #pragma unroll 1
-  for (int first = 0; first < bytes; first += kWarp * sizeof(Values)) {
+  for (int first = 0; first < bytes; first += kRounds * kStep) {
     const int at = first + Lane() * sizeof(Values);
-    const Bytes offset = from(at);
-    typename Type::Wide totals[kCount];
+    typename Type::Wide totals[kRounds][kCount] = {};
 #pragma unroll 1
     for (int rank = 0; rank < operands.inputs; rank += kBatch) {
-      Values batch[kBatch] = {};
+      Values batch[kBatch][kRounds];
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        const char* const input = FromLane(operands.input, rank + i);
-        if (at < bytes && rank + i < operands.inputs) {
-          batch[i] = *reinterpret_cast<const Values*>(input + offset);
+        const char* const input = FromLane(operands.input, min(rank + i, operands.inputs - 1));
+#pragma unroll
+        for (int round = 0; round < kRounds; ++round) {
+          // A lane past the end reads the tile's start, and stores nothing.
+          const int place = at + round * kStep < bytes ? at + round * kStep : 0;
+          batch[i][round] = *reinterpret_cast<const Values*>(input + from(place));
         }
       }
-      if (rank == 0) {
-#pragma unroll
-        for (int i = 0; i < kCount; ++i) totals[i] = Type::Widen(batch[0].values[i]);
-      }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (rank + i > 0 && rank + i < operands.inputs) {
-          Accumulate<Type>(operands.reduction, totals, batch[i]);
+        if (rank + i >= operands.inputs) break;
+#pragma unroll
+        for (int round = 0; round < kRounds; ++round) {
+          Accumulate<Type>(rank + i ? operands.reduction : Reduction::kNone, totals[round],
+                           batch[i][round]);
         }
       }
     }
-    Values result;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) result.values[i] = Type::Narrow(totals[i]);
+    for (int round = 0; round < kRounds; ++round) {
+      Values result;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) result.values[i] = Type::Narrow(totals[round][i]);
 #pragma unroll 1
-    for (int i = 0; i < operands.outputs; ++i) {
-      char* const output = FromLane(operands.output, i);
-      if (at < bytes) *reinterpret_cast<Values*>(output + at) = result;
+      for (int i = 0; i < operands.outputs; ++i) {
+        char* const output = FromLane(operands.output, i) + at + round * kStep;
+        if (at + round * kStep < bytes) *reinterpret_cast<Values*>(output) = result;
+      }
     }
   }
 }
 
-template <typename Type>
-__noinline__ void ReduceAs(Operands operands, Walk from, int bytes) {
+// Unrolling costs compile time, so only the types of gradients and activations get it.
+template <typename Type, bool kUnrolled = false>
+__forceinline__ void ReduceAs(const Operands& operands, const Walk& from, int bytes) {
   const unsigned odd =
       LowBits(operands.input) | LowBits(operands.output) | from.misalignment() | bytes;
   if (__all_sync(kAllLanes, odd % 16 == 0)) {
-    ReduceVectors<Type, 16 / sizeof(typename Type::Stored)>(operands, from, bytes);
+    constexpr int kCount = 16 / sizeof(typename Type::Stored);
+    ReduceVectors<Type, kCount, kUnrolled ? 2 : 1, kUnrolled ? 4 : 1>(operands, from, bytes);
   } else {
-    ReduceVectors<Type, 1>(operands, from, bytes);
+    ReduceVectors<Type, 1, 1, 1>(operands, from, bytes);
   }
 }
 
@@ -136,11 +146,11 @@ __forceinline__ void ReduceTile(Element element, const Operands& operands, const
     case Element::kU64:
       return ReduceAs<Native<unsigned long long>>(operands, from, bytes);
     case Element::kF16:
-      return ReduceAs<Float16>(operands, from, bytes);
+      return ReduceAs<Float16, true>(operands, from, bytes);
     case Element::kBF16:
-      return ReduceAs<BFloat16>(operands, from, bytes);
+      return ReduceAs<BFloat16, true>(operands, from, bytes);
     case Element::kF32:
-      return ReduceAs<Native<float>>(operands, from, bytes);
+      return ReduceAs<Native<float>, true>(operands, from, bytes);
     case Element::kF64:
       return ReduceAs<Native<double>>(operands, from, bytes);
     default:
@@ -156,9 +166,8 @@ __forceinline__ void ReducePieces(const CallArguments& call, const LeafArguments
     const bool splits = leaf.runs.split_bytes, to_root = call.route == Route::kToRoot;
     const int outputs = splits || to_root ? 1 : call.size;
     const int receiver = to_root ? call.root : LanePeer(session);
-    const char* const input =
-        Lane() < call.size ? Load(session.From(Lane()).leaves[index].input) : nullptr;
-    char* const output = Load(session.From(receiver).leaves[index].output);
+    const char* const input = Lane() < call.size ? session.Input(Lane(), index) : nullptr;
+    char* const output = session.Output(receiver, index);
     const Strided piece = Piece(input, leaf, leaf.runs.split_bytes, rank, call.size);
 
     const Bytes parts = (leaf.unit_bytes + kReduceBytes - 1) / kReduceBytes;

@@ -35,6 +35,8 @@ Result<std::string> Open() {
     JAXCOLL_BIND(Reduce);
     JAXCOLL_BIND(ReduceScatter);
 #undef JAXCOLL_BIND
+    std::string optional;
+    library->Bind("ncclAlltoAll", table.AlltoAll, optional);
     path = library->PathOf("ncclGetVersion");
   }
   int version = 0;

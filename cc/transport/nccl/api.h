@@ -54,6 +54,8 @@ struct Api {
                 Comm comm, void* stream);
   int (*ReduceScatter)(const void* input, void* output, size_t count, int type, int op, Comm comm,
                        void* stream);
+  // Null before 2.28.
+  int (*AlltoAll)(const void* input, void* output, size_t count, int type, Comm comm, void* stream);
 };
 
 // Loads the copy that JAX uses, if it has loaded one. Returns "2.32.7 (/path/to/libnccl.so.2)".

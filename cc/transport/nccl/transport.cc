@@ -17,7 +17,8 @@ constexpr int kUint8 = 1;
 bool IsNative(const Call& call) {
   if (call.pattern != Pattern::kDense || call.size == 1) return false;
   if (call.reduction != Reduction::kNone) return true;
-  return !call.splits() && (call.route == Route::kAll || call.route == Route::kFromRoot);
+  if (call.splits()) return call.route == Route::kAll && api().AlltoAll;
+  return call.route == Route::kAll || call.route == Route::kFromRoot;
 }
 
 Status EnqueueNative(const Call& call, const Leaf& leaf, const StagedLeaf& at, Comm comm,
@@ -25,11 +26,13 @@ Status EnqueueNative(const Call& call, const Leaf& leaf, const StagedLeaf& at, C
   const size_t count = call.PieceBytes(leaf) / ElementBytes(leaf.element);
   if (count == 0) return {};
   if (call.reduction == Reduction::kNone) {
-    return call.route == Route::kAll
-               ? Check(api().AllGather(at.input, at.output, count, kUint8, comm, stream),
-                       "AllGather")
-               : Check(api().Broadcast(at.input, at.output, count, kUint8, call.root, comm, stream),
-                       "Broadcast");
+    if (call.route == Route::kFromRoot) {
+      return Check(api().Broadcast(at.input, at.output, count, kUint8, call.root, comm, stream),
+                   "Broadcast");
+    }
+    const auto exchange = leaf.split_bytes ? api().AlltoAll : api().AllGather;
+    return Check(exchange(at.input, at.output, count, kUint8, comm, stream),
+                 leaf.split_bytes ? "AlltoAll" : "AllGather");
   }
   // ncclDataType_t by Element, and ncclRedOp_t by Reduction.
   constexpr int kTypes[] = {kUint8, 0, kUint8, 2, 3, 4, 5, 6, 9, 7, 8};
