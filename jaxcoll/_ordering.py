@@ -12,7 +12,7 @@ from typing import Any
 
 import jax
 
-from jaxcoll import _failures, _jax_compat
+from jaxcoll import _failures, _jax_compat, _log
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,6 +50,14 @@ def _wait_for(effect: Any) -> None:
     except jax.errors.JaxRuntimeError as error:
         if not is_ours(error):
             raise
+        if _is_unreported(error):
+            _log.logger.error("an earlier program failed, and this thread goes on: %s", error)
+
+
+def _is_unreported(error: Exception) -> bool:
+    with _failures._lock:
+        _failures._collect()
+        return any(failure in str(error) for failure in _failures._unreported)
 
 
 def is_ours(error: Exception) -> bool:

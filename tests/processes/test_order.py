@@ -1,6 +1,7 @@
 """Every call runs, in program order, though the ranks run different programs."""
 
 import functools
+import logging.handlers
 import time
 import types
 
@@ -134,7 +135,8 @@ def test_program_after_a_failed_one_runs_whether_or_not_the_error_was_seen(trio)
 
         x = jnp.full(BIG, comm.rank + 1.0)
         program(x, 0).block_until_ready()
-        texts = []
+        texts, log = [], logging.handlers.BufferingHandler(10)
+        logging.getLogger("jaxcoll").addHandler(log)
         for following in (program, lambda x, root: jaxcoll.broadcast(x, comm, root=root)):
             try:
                 failed = program(x, comm.rank // 2)
@@ -146,6 +148,8 @@ def test_program_after_a_failed_one_runs_whether_or_not_the_error_was_seen(trio)
             assert following(x, 1)[-1] == 2
         jax.effects_barrier()
         assert type(error_of(jaxcoll.check)) is jaxcoll.MismatchError
+        logging.getLogger("jaxcoll").removeHandler(log)
+        assert any("earlier program failed" in record.getMessage() for record in log.buffer)
         return texts
 
     texts = trio.run(rank)[0]

@@ -23,7 +23,10 @@ class Mover {
   // Blocks until all that is queued has moved. After an error the mover must not be used again.
   Status Flush(Peers& peers);
 
-  void Abort() { aborted_.store(true, std::memory_order_relaxed); }
+  void Abort() {
+    aborted_.store(true, std::memory_order_relaxed);
+    wire_->NoteEnd();
+  }
 
  private:
   Status Drain(Peers& peers);

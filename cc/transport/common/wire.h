@@ -78,6 +78,9 @@ class Wire {
 
   // Gives up for good. After this no buffer of a queue is written, and no peer accepts its bytes.
   virtual void Abandon() = 0;
+
+  // The group has ended, perhaps between transfers. Any thread.
+  virtual void NoteEnd() {}
 };
 
 // Carries out plans over `wire`, with at most 4 MiB of memory of its own. `name` must be a literal.

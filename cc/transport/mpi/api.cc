@@ -66,6 +66,7 @@ Result<Api> Bind(const Library& library) {
   JAXCOLL_BIND(Error_string);
   JAXCOLL_BIND(Comm_rank);
   JAXCOLL_BIND(Comm_size);
+  JAXCOLL_BIND(Comm_dup);
   JAXCOLL_BIND(Comm_group);
   JAXCOLL_BIND(Group_incl);
   JAXCOLL_BIND(Group_free);

@@ -34,6 +34,7 @@ struct Api {
   int (*Error_string)(int, char*, int*);
   int (*Comm_rank)(Handle, int*);
   int (*Comm_size)(Handle, int*);
+  int (*Comm_dup)(Handle, Handle*);
   int (*Comm_group)(Handle, Handle*);
   int (*Group_incl)(Handle, int, const int*, Handle*);
   int (*Group_free)(Handle*);

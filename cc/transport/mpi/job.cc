@@ -20,7 +20,7 @@ using namespace std::chrono_literals;
 
 constexpr int kMaxTag = 32767;  // The least that the standard allows.
 
-std::atomic<bool> abandoned = false;  // Publishes nothing else.
+std::atomic<bool> peer_gone = false;  // Publishes nothing else.
 
 // MPI's set-up calls block and cannot be interrupted. So they run on threads of their own, which
 // are left behind if the group ends first.
@@ -28,7 +28,7 @@ template <typename Future>
 Status Await(const Future& future, const Health& health) {
   while (future.wait_for(20ms) != std::future_status::ready) {
     if (Status ended = health(); !ended.ok()) {
-      NoteAbandoned();
+      peer_gone.store(true);
       return ended;
     }
   }
@@ -66,7 +66,7 @@ class MainThread {
     if (status != 0 || getpid() != thread.pid_) return;
     thread.exiting_.set_value();
     const std::future<void> ended = thread.ending_.get_future();
-    if (abandoned.load()) {
+    if (peer_gone.load()) {
       ended.wait_for(5s);
     } else {
       ended.wait();
@@ -154,15 +154,28 @@ Result<std::vector<Place>> SharePlaces(const Result<Place>& mine, Peers& peers) 
   return places;
 }
 
+// Open MPI makes a communicator by sending messages on its parent, which a user's wildcard receive
+// could take. So the first group that has all the job's processes leaves a copy of the world.
+Result<Handle> ParentFor(const Api& api, const std::vector<Place>& places) {
+  static std::atomic<Handle> copy = 0;  // Publishes the finished communicator.
+  if (std::ssize(places) == places[0].size && !copy.load()) {
+    Handle made = 0;
+    JAXCOLL_TRY(api.Check(api.Comm_dup(api.comm_world, &made), "MPI_Comm_dup"));
+    copy.store(made);
+  }
+  return copy.load() ? copy.load() : api.comm_world;
+}
+
 Result<Handle> CreateComm(const Api& api, const std::vector<Place>& places) {
   std::vector<int> ranks;
   for (const Place& place : places) ranks.push_back(place.rank);
+  JAXCOLL_ASSIGN(const Handle parent, ParentFor(api, places));
   Handle world = 0, group = 0, comm = 0;
-  JAXCOLL_TRY(api.Check(api.Comm_group(api.comm_world, &world), "MPI_Comm_group"));
+  JAXCOLL_TRY(api.Check(api.Comm_group(parent, &world), "MPI_Comm_group"));
   const int included = api.Group_incl(world, std::ssize(ranks), ranks.data(), &group);
   api.Group_free(&world);
   JAXCOLL_TRY(api.Check(included, "MPI_Group_incl"));
-  const int created = api.Comm_create_group(api.comm_world, group, places[0].tag, &comm);
+  const int created = api.Comm_create_group(parent, group, places[0].tag, &comm);
   api.Group_free(&group);
   JAXCOLL_TRY(api.Check(created, "MPI_Comm_create_group"));
   JAXCOLL_TRY(
@@ -202,6 +215,8 @@ Result<std::vector<std::string>> AllgatherWorld(std::string bytes, const Health&
   return RunAside(gather, health);
 }
 
-void NoteAbandoned() { abandoned.store(true); }
+void NoteEnd(const Status& cause) {
+  if (cause.code() != Code::kAborted) peer_gone.store(true);
+}
 
 }  // namespace jaxcoll::mpi

@@ -28,7 +28,7 @@ Result<Member> Join(Peers& peers);
 // and gives up when `health` returns an error.
 Result<std::vector<std::string>> AllgatherWorld(std::string bytes, const Health& health);
 
-// Says that requests were left unfinished, so that the exit does not wait long for them.
-void NoteAbandoned();
+// Why a group has ended. If a peer may never reach MPI_Finalize, the exit will not wait long there.
+void NoteEnd(const Status& cause);
 
 }  // namespace jaxcoll::mpi

@@ -60,13 +60,14 @@ class Lane {
 // spans together, and keeps every count within an int.
 class MpiWire final : public host::Wire {
  public:
-  MpiWire(Member member, int size)
-      : api_(*member.api),
+  MpiWire(Member member, Peers& peers)
+      : peers_(peers),
+        api_(*member.api),
         comm_(member.comm),
-        chunk_bytes_(
-            std::clamp(kStagingBytes / (2 * kSlots * size), kMinChunkBytes, kMaxChunkBytes)),
-        sends_(size),
-        receives_(size) {}
+        chunk_bytes_(std::clamp(kStagingBytes / (2 * kSlots * peers.size()), kMinChunkBytes,
+                                kMaxChunkBytes)),
+        sends_(peers.size()),
+        receives_(peers.size()) {}
 
   ~MpiWire() override {
     if (!abandoned_ && !api_.finalized()) api_.Comm_free(&comm_);
@@ -119,9 +120,11 @@ class MpiWire final : public host::Wire {
     }
   }
 
+  void NoteEnd() override { mpi::NoteEnd(peers_.Health()); }
+
   void Abandon() override {
     abandoned_ = true;
-    NoteAbandoned();
+    NoteEnd();
     for (std::vector<Lane>* lanes : {&sends_, &receives_}) {
       for (Lane& lane : *lanes) {
         // MPI may use these buffers for as long as it runs.
@@ -162,6 +165,7 @@ class MpiWire final : public host::Wire {
                   Cat("a transfer with rank ", peer, " broke off. ", status.message()), {peer});
   }
 
+  Peers& peers_;
   const Api& api_;
   Handle comm_;
   const int64_t chunk_bytes_;
@@ -174,8 +178,8 @@ class MpiWire final : public host::Wire {
 
 Result<std::unique_ptr<Transport>> MakeTransport(Peers& peers) {
   JAXCOLL_ASSIGN(const Member member, Join(peers));
-  return host::MakeWireTransport("mpi", std::make_unique<MpiWire>(member, peers.size()),
-                                 peers.rank(), peers.size());
+  return host::MakeWireTransport("mpi", std::make_unique<MpiWire>(member, peers), peers.rank(),
+                                 peers.size());
 }
 
 }  // namespace jaxcoll::mpi

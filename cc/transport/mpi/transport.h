@@ -11,7 +11,7 @@ namespace jaxcoll::mpi {
 
 // All ranks call it, and all get an error if one does. They may be any of the MPI job's, in any
 // order. Unless MPI is running already, the first call waits until every process of the job has
-// started it.
+// started it. `peers` must outlive the transport's calls.
 Result<std::unique_ptr<Transport>> MakeTransport(Peers& peers);
 
 }  // namespace jaxcoll::mpi
