@@ -13,6 +13,7 @@ from jaxcoll._call import Call
 from jaxcoll._checks import show
 from jaxcoll._jax_compat import ShapedArray
 from jaxcoll._wire import Dense, Leaf, Messages, Pattern, Rows, Slices
+from jaxcoll._xla import lowering as xla
 
 _LISTED_LEAVES = 4
 _LISTED_TREE = 80
@@ -73,7 +74,7 @@ def lower(
     ctx: Any,
     operands: Sequence[Any],
     *,
-    platform: str,
+    platform: str | None,
     call: Call,
     pattern: Pattern,
     details: str,
@@ -83,26 +84,48 @@ def lower(
 
     `details` is the text of its static arguments, such as "root=0"; ranks must agree on it. The
     last `passed_on` operands do not travel, and come back as the last results.
+    `platform` is None where jaxcoll has no handler.
     """
     if isinstance(pattern, Dense) and call.group.size == 1 and call.group.same_program:
         return _lower_alone(ctx, operands, pattern)
-    _runtime.prepare(platform)
     reduction = pattern.reduction if isinstance(pattern, Dense) else None
-    own_results = len(ctx.avals_out) - passed_on
-    sent, received = _wire.leaf_counts(pattern, own_results)
 
     # Index arrays and tallies are their own carriers.
     operand_types = [_carriers.carrier(x, reduction) for x in ctx.avals_in]
     result_types = [_carriers.carrier(y, reduction) for y in ctx.avals_out]
-    leaves = _leaves(pattern, ctx, operand_types[:sent], result_types[:received], call.group.size)
     values = [
         _convert(ctx, _carriers.load, *each, reduction)
         for each in zip(operands, ctx.avals_in, operand_types, strict=True)
     ]
+    carried = (ctx, call, pattern, values, operand_types, result_types, passed_on)
+    if platform is None or xla.is_chosen(call.group):
+        results = xla.lower(*carried)
+    else:
+        results = _custom_call(*carried, platform, details)
+    return [
+        _convert(ctx, _carriers.unload, *each, reduction)
+        for each in zip(results, result_types, ctx.avals_out, strict=True)
+    ]
 
+
+def _custom_call(
+    ctx: Any,
+    call: Call,
+    pattern: Pattern,
+    values: Sequence[Any],
+    operand_types: Sequence[Any],
+    result_types: Sequence[Any],
+    passed_on: int,
+    platform: str,
+    details: str,
+) -> Sequence[Any]:
+    _runtime.prepare(platform)
+    own_results = len(result_types) - passed_on
+    sent, received = _wire.leaf_counts(pattern, own_results)
+    leaves = _leaves(pattern, ctx, operand_types[:sent], result_types[:received], call.group.size)
     stages = _targets.needs_staging(call.group, platform)
     staging = _wire.staging_bytes(leaves, call.group.size) if stages else 0
-    kept = len(operands) - passed_on
+    kept = len(values) - passed_on
     aliases = {kept + i: own_results + 1 + i for i in range(passed_on)}
     if isinstance(pattern, Slices) and pattern.fills is None:
         aliases |= {kept - received + i: i for i in range(received)}
@@ -120,7 +143,4 @@ def lower(
     )
     results = list(_targets.emit(call.group, ctx, custom_call))
     del results[own_results]
-    return [
-        _convert(ctx, _carriers.unload, *each, reduction)
-        for each in zip(results, result_types, ctx.avals_out, strict=True)
-    ]
+    return results

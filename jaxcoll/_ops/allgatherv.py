@@ -55,5 +55,6 @@ def allgatherv(
         capacity=capacity,
         drop=drop,
         fill_value=fill_value,
+        most_rows=counted.most_rows(size, count, None, None),
         shared=True,
     )

@@ -69,5 +69,12 @@ def alltoallv(
     if recv_offsets is not None and not drop:
         counted.check_static_offsets(recv_offsets, call.op)
     return counted.exchange_rows(
-        leaves, tree, indices, call, capacity=capacity, drop=drop, fill_value=fill_value
+        leaves,
+        tree,
+        indices,
+        call,
+        capacity=capacity,
+        drop=drop,
+        fill_value=fill_value,
+        most_rows=counted.most_rows(call.group.size, send_counts, recv_counts, recv_offsets),
     )

@@ -1,5 +1,6 @@
 """The arguments that alltoallv and allgatherv share: counts, capacity, overflow and fill."""
 
+import itertools
 import numbers
 from collections.abc import Sequence
 from typing import Any
@@ -66,6 +67,21 @@ def check_static_offsets(offsets: Any, op: str) -> None:
         )
 
 
+def most_rows(size: int, send_counts: Any, recv_counts: Any, recv_offsets: Any) -> int | None:
+    """The capacity that is needed if all ranks pass these, and they are static and fit together."""
+    if not is_static((send_counts, recv_counts, recv_offsets)):
+        return None
+    counts = np.ravel(send_counts).tolist()
+    most = max(counts, default=0)
+    if recv_counts is not None and {*counts, *np.ravel(recv_counts).tolist()} != {most}:
+        return None
+    if recv_offsets is None:
+        return size * most
+    offsets = np.ravel(recv_offsets).tolist()
+    apart = all(b - a >= most for a, b in itertools.pairwise(offsets))
+    return max(offsets, default=0) + most if apart else None
+
+
 def drops(on_overflow: str, op: str) -> bool:
     check_choice(on_overflow, ("raise", "drop"), "on_overflow", op)
     return on_overflow == "drop"
@@ -127,6 +143,7 @@ def exchange_rows(
     capacity: int,
     drop: bool,
     fill_value: Any,
+    most_rows: int | None,
     shared: bool = False,
 ) -> tuple[Any, Array]:
     """`(rows, recv_counts)`. The keys of `indices` are from `SLOTS`."""
@@ -137,6 +154,7 @@ def exchange_rows(
         tuple(slot for slot in SLOTS if slot in indices),
         drop,
         tuple(_fill_bytes(value, x, call.op) for value, x in zip(values, leaves, strict=True)),
+        most_rows=None if drop else most_rows,
     )
     moved, tallies = rows.move_rows(
         leaves, [indices[slot] for slot in spec.slots], call, spec, shared=shared
