@@ -1,0 +1,1 @@
+"""jaxcoll inside real models and other libraries."""
