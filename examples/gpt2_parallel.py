@@ -1,13 +1,13 @@
 """Generates text with a pretrained GPT-2 whose every matrix is split among the ranks.
 
-    pip install huggingface_hub safetensors tokenizers
-    python examples/gpt2_parallel.py "The prompt"                  # on a mesh of this process
-    jaxcoll run -n 2 examples/gpt2_parallel.py "The prompt"        # on a communicator
+pip install huggingface_hub safetensors tokenizers
+python examples/gpt2_parallel.py "The prompt"                  # on a mesh of this process
+jaxcoll run -n 2 examples/gpt2_parallel.py "The prompt"        # on a communicator
 
-    replicate   hands the checkpoint from the one rank that reads it to all
-    alltoallv   takes each token id to the rank that has its embedding, and the embedding back
-    allreduce   sums the ranks' parts of each attention and each feed-forward layer
-    allgather   joins the embedded sequence, and the logits
+replicate   hands the checkpoint from the one rank that reads it to all
+alltoallv   takes each token id to the rank that has its embedding, and the embedding back
+allreduce   sums the ranks' parts of each attention and each feed-forward layer
+allgather   joins the embedded sequence, and the logits
 """
 
 import argparse

@@ -16,6 +16,10 @@ def to_bits(x: Array) -> Array:
     return lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))
 
 
+def zero_unless(keep: Array, x: Array) -> Array:
+    return from_bits(jnp.where(keep, to_bits(x), 0), x.dtype)
+
+
 def from_bits(x: Array, dtype: Any) -> Array:
     if dtype == np.bool_:
         return x.astype(dtype)

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxcoll._group import MeshGroup
 from jaxcoll._wire import Dense
-from jaxcoll._xla.bits import from_bits, to_bits
+from jaxcoll._xla.bits import from_bits, to_bits, zero_unless
 
 
 def over(group: MeshGroup) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def move(
 
 
 def _on_root(x: Array, pattern: Dense, group: MeshGroup) -> Array:
-    return from_bits(jnp.where(group.rank() == pattern.root, to_bits(x), 0), x.dtype)
+    return zero_unless(group.rank() == pattern.root, x)
 
 
 def _copy(x: Array, pattern: Dense, group: MeshGroup) -> Array:

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxcoll import _jax_compat
@@ -14,6 +13,7 @@ from jaxcoll._errors import UsageError
 from jaxcoll._group import Group, MeshGroup
 from jaxcoll._wire import Dense, Pattern, Rows, Slices
 from jaxcoll._xla import counted, dense
+from jaxcoll._xla.bits import zero_unless
 
 _HAVE_RAGGED_EXCHANGE = {"cuda", "rocm", "tpu"}
 
@@ -51,7 +51,7 @@ def lower(
             )
         ]
         # The gathered bytes are zero, but XLA must wait for them to know.
-        return results + [jnp.where(results[0].any(), jnp.zeros_like(x), x) for x in operands[own:]]
+        return results + [zero_unless(~results[0].any(), x) for x in operands[own:]]
 
     return _jax_compat.trace_into(ctx, move, operand_types, result_types, *values)
 
