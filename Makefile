@@ -1,4 +1,4 @@
-# Each target first makes the environment $(VENV), and builds jaxcoll into it. ARGS goes to the
+# Each of the main targets first makes the environment $(VENV), and builds jaxcoll into it. ARGS goes to the
 # command, as in `make test ARGS="-k alltoallv"`.
 PYTHON ?= python3
 VENV ?= .venv
