@@ -5,13 +5,14 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from .contenders import AXIS, Contender, Step
-from .workloads import Link, Workload
+from .workloads import Link, Workload, on_cpu
 
 
 def sharded(function: Callable[..., Any], mesh: Mesh) -> Any:
@@ -32,7 +33,7 @@ def arguments(workload: Workload, mesh: Mesh) -> tuple[Any, Any]:
 
 def length(workload: Workload) -> int:
     """Odd, because two exchanges in a row give the operand back and would prove nothing."""
-    calls = 101 if workload.bytes <= 2**21 else 9
+    calls = 101 if workload.bytes <= 2**21 else 9 if on_cpu() else 21
     if workload.leaves > 1:
         calls = min(calls, 21)  # Each leaf costs compile time.
     return (min(calls, workload.longest_chain()) - 1) | 1
@@ -59,7 +60,20 @@ def chain(step: Step, link: Link, calls: int) -> Step:
             x, counts = linked(x, counts)
         return step(x, counts)
 
-    return program
+    @jax.jit
+    def behind_barrier(x: Any) -> tuple[Any, Any]:
+        return lax.optimization_barrier((x, step(x, None)[0]))
+
+    def program_that_keeps_results(x: Any, _: None) -> tuple[Any, Any]:
+        kept = []
+        for _call in range(calls):
+            x, y = behind_barrier(x)
+            kept.append(y)
+        # One more barrier, so that reading them is fused at the end.
+        *earlier, last = lax.optimization_barrier(kept)
+        return last, jnp.stack([lax.slice(y, (0,) * y.ndim, (1,) * y.ndim) for y in earlier])
+
+    return program_that_keeps_results if link is Link.BARRIER else program
 
 
 def compile_chain(lowered: jax.stages.Lowered, contender: Contender, calls: int) -> Any:

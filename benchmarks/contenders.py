@@ -11,7 +11,7 @@ from jax import lax
 
 import jaxcoll
 
-from .workloads import REDUCTIONS, Workload
+from .workloads import REDUCTIONS, Workload, on_cpu
 
 AXIS = "devices"
 
@@ -60,7 +60,7 @@ def ragged_exchange(x: jax.Array, counts: jax.Array, capacity: int) -> tuple[jax
 def _lax_step(workload: Workload) -> Step | None:
     options = workload.options
     if workload.op == "alltoallv":
-        if jax.config.jax_default_device.platform == "cpu":
+        if on_cpu():
             return None  # XLA has no ragged_all_to_all there.
         return lambda x, counts: ragged_exchange(x, counts, len(x))
     op = {

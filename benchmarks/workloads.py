@@ -34,6 +34,13 @@ class Link(enum.Enum):
     # XLA turns the sum of a value that it knows to be replicated into a multiplication.
     MARKED_RESULT = "the result, with the rank in its first element"
     FED_OPERAND = "the operand, with the result's last element in its first"
+    # On a GPU, feeding the operand is a kernel that costs as much as a small collective. On CPU,
+    # XLA removes barriers early, and the kept results would all be page faults.
+    BARRIER = "the operand, through a barrier with the result, which is kept"
+
+
+def on_cpu() -> bool:
+    return (jax.config.jax_default_device or jax.devices()[0]).platform == "cpu"
 
 
 @dataclasses.dataclass(eq=False)
@@ -78,7 +85,7 @@ class Workload:
     def _chain(self, x: np.ndarray, calls: int) -> np.ndarray:
         counts = () if self.counts is None else (self.counts,)
         y = self.reference(x, *counts)
-        for _ in range(calls - 1):
+        for _ in range(0 if self.link is Link.BARRIER else calls - 1):
             if self.link is Link.FED_OPERAND:
                 x = x.copy()
                 x.reshape(self.n, -1)[:, 0] = y[(slice(None), *[-1] * (y.ndim - 1))]
@@ -136,6 +143,7 @@ def make(name: str, size: int, n: int) -> Workload:
     piece = max(1, size // (4 * ROW * n))  # Rows for each pair.
     rows = n * piece
     made = functools.partial(Workload, name, size, n)
+    reshaping = Link.FED_OPERAND if on_cpu() else Link.BARRIER
     leading = {"split_axis": 0, "concat_axis": 0}
     even = np.full((n, n), piece, np.int32)
 
@@ -153,7 +161,7 @@ def make(name: str, size: int, n: int) -> Workload:
         case "allgather" | "allgather/last-axis":
             axis = int("/" in name)
             reference = functools.partial(_allgather, axis=axis)
-            return made((piece, ROW), Link.FED_OPERAND, reference, {"axis": axis, "tiled": True})
+            return made((piece, ROW), reshaping, reference, {"axis": axis, "tiled": True})
         case "alltoall":
             return alltoall((rows, ROW), leading)
         case "alltoall/inner-axes":
@@ -181,7 +189,7 @@ def make(name: str, size: int, n: int) -> Workload:
         case "reducescatter":
             return made(
                 (rows, ROW),
-                Link.FED_OPERAND,
+                reshaping,
                 lambda x: x.sum(0).reshape(n, -1, ROW),
                 {"tiled": True},
             )
