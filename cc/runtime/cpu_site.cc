@@ -8,7 +8,6 @@ namespace jaxcoll {
 
 void CpuSite::Enter(int64_t run, int position, const std::shared_ptr<CpuSeat>& seat,
                     Workers& workers) {
-  NoteCallEntered();
   const Call& call = site_.call;
   const int rank = seat->request.rank = site_.partition->rank(position);
   // Ranks that meet here share one Call, so only their counts can disagree.
@@ -19,15 +18,14 @@ void CpuSite::Enter(int64_t run, int position, const std::shared_ptr<CpuSeat>& s
   if (!arrived.ok()) return seat->Release(FailRun(run, arrived.status(), false));
   if (*arrived == nullptr) return;
 
+  const auto began = std::chrono::steady_clock::now();
   Meeting& meeting = **arrived;
   if (const Status moved = Guarded([&] { return Move(meeting, workers); }); !moved.ok()) {
     const Status cause = FailMeeting(meeting, moved);
     for (const std::shared_ptr<Seat>& each : meeting.seats) each->Release(cause);
     return;
   }
-  meeting.seats[rank] = nullptr;
-  Resume(std::move(meeting.seats), pace_, workers);
-  seat->Release({});
+  Resume(std::move(meeting.seats), rank, pace_, workers, began);
 }
 
 Status CpuSite::Move(const Meeting& meeting, Workers& workers) {

@@ -17,21 +17,13 @@ using namespace std::chrono_literals;
 // About the cost of waking a thread.
 constexpr auto kQuick = 25us;
 
-struct Stretch {
-  Pace* pace = nullptr;
-  Clock::time_point start;
-};
-thread_local Stretch stretch;
-
-void TimedRelease(Seat& seat, Pace& pace) {
-  stretch = {&pace, Clock::now()};
-  seat.Release({});
-  NoteCallEntered();
-}
-
 // Seats that one thread is working through.
 struct Batch {
+  Batch(std::vector<std::shared_ptr<Seat>> seats, std::shared_ptr<Pace> pace)
+      : seats(std::move(seats)), pace(std::move(pace)) {}
+
   std::vector<std::shared_ptr<Seat>> seats;
+  std::shared_ptr<Pace> pace;
   std::atomic<size_t> claimed = 0;  // Publishes only its own value.
   bool seen = false;                // By the watchdog, under its lock.
 
@@ -78,32 +70,55 @@ class Rescuer {
   Ticker ticker_{2ms, [this] { return Rescue(); }};
 };
 
-}  // namespace
+// What a thread that releases seats has still to do. Handlers that it reaches add to that.
+struct Shift {
+  std::vector<std::unique_ptr<Batch>> batches;
+  Clock::time_point since;  // Of the present release, not counting work done for a whole group.
 
-void NoteCallEntered() {
-  Pace* const pace = std::exchange(stretch.pace, nullptr);
-  if (pace && Clock::now() - stretch.start > kQuick) {
-    pace->slow_rounds.store(1, std::memory_order_relaxed);
+  void Add(std::vector<std::shared_ptr<Seat>> seats, std::shared_ptr<Pace> pace) {
+    Immortal<Rescuer>().Add(
+        *batches.emplace_back(std::make_unique<Batch>(std::move(seats), std::move(pace))));
   }
+};
+thread_local Shift* shift = nullptr;
+
+void Work(std::vector<std::shared_ptr<Seat>> seats, std::shared_ptr<Pace> pace) {
+  Shift mine;
+  Shift* const outer = std::exchange(shift, &mine);
+  mine.Add(std::move(seats), std::move(pace));
+  for (; !mine.batches.empty(); mine.batches.erase(mine.batches.begin())) {
+    Batch& batch = *mine.batches.front();
+    mine.since = Clock::now();
+    while (const std::shared_ptr<Seat> seat = batch.Claim()) {
+      seat->Release({});
+      const Clock::time_point now = Clock::now();
+      if (now - std::exchange(mine.since, now) > kQuick) {
+        batch.pace->slow_rounds.store(1, std::memory_order_relaxed);
+      }
+    }
+    Immortal<Rescuer>().Remove(batch);
+  }
+  shift = outer;
 }
 
-void Resume(std::vector<std::shared_ptr<Seat>> seats, const std::shared_ptr<Pace>& pace,
-            Workers& workers) {
-  std::erase(seats, nullptr);
-  if (seats.empty()) return;
+}  // namespace
+
+void Resume(std::vector<std::shared_ptr<Seat>> seats, int own, const std::shared_ptr<Pace>& pace,
+            Workers& workers, Clock::time_point began) {
+  if (shift) shift->since += Clock::now() - began;
+  const auto schedule = [&](std::vector<std::shared_ptr<Seat>> some) {
+    workers.Schedule([some = std::move(some), pace]() mutable { Work(std::move(some), pace); });
+  };
   const int slow_rounds = pace->slow_rounds.load(std::memory_order_relaxed);
-  if (slow_rounds > 0 && workers.count() > 0) {
-    pace->slow_rounds.store(slow_rounds - 1, std::memory_order_relaxed);
-    for (std::shared_ptr<Seat>& seat : seats) {
-      workers.Schedule([seat = std::move(seat), pace] { TimedRelease(*seat, *pace); });
-    }
-    return;
+  if (slow_rounds == 0 && seats.size() > 1) {
+    return shift ? shift->Add(std::move(seats), pace) : schedule(std::move(seats));
   }
-  Batch batch = {std::move(seats)};
-  Rescuer& rescuer = Immortal<Rescuer>();
-  rescuer.Add(batch);
-  while (const std::shared_ptr<Seat> seat = batch.Claim()) TimedRelease(*seat, *pace);
-  rescuer.Remove(batch);
+  pace->slow_rounds.store(std::max(slow_rounds - 1, 0), std::memory_order_relaxed);
+  for (int rank = 0; rank < std::ssize(seats); ++rank) {
+    if (rank != own) schedule({seats[rank]});
+  }
+  // Its handler has not returned, so this runs nothing.
+  seats[own]->Release({});
 }
 
 }  // namespace jaxcoll

@@ -4,9 +4,13 @@
 // one thread saves every wake-up, which is most of a small call's time. But it runs their programs
 // one after another, and deadlocks if one blocks in XLA's own collectives. So each site learns
 // whether its ranks get to their next call quickly, and a watchdog covers for a wrong guess.
+//
+// No rank is released from inside another's handler: if it blocked there, nothing could free the
+// rank beneath it.
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <memory>
 #include <vector>
 
@@ -21,11 +25,9 @@ struct Pace {
   std::atomic<int> slow_rounds = 2;
 };
 
-// Releases `seats` with success. Null seats are skipped.
-void Resume(std::vector<std::shared_ptr<Seat>> seats, const std::shared_ptr<Pace>& pace,
-            Workers& workers);
-
-// To be called when a rank enters a call, which ends the stretch that Resume times on this thread.
-void NoteCallEntered();
+// For the last rank to arrive, from its handler: releases all `seats` with success. `own` is its
+// rank, and `began` is when it began to work for the group.
+void Resume(std::vector<std::shared_ptr<Seat>> seats, int own, const std::shared_ptr<Pace>& pace,
+            Workers& workers, std::chrono::steady_clock::time_point began);
 
 }  // namespace jaxcoll
