@@ -16,6 +16,7 @@
 #include "runtime/communicator.h"
 #include "runtime/gpu_site.h"
 #include "runtime/process_transport.h"
+#include "runtime/span/site.h"
 #include "transport/mpi/job.h"
 #include "transport/nccl/api.h"
 
@@ -179,6 +180,20 @@ void BindCommunicator(nb::module_& module) {
   module.def("mpi_allgather", MpiAllgather);
 }
 
+// `join` returns a communicator's serial number, or an error as (code, message, ranks).
+void SetMeshJoiner(nb::object join) {
+  if (join.is_none()) return span::SetJoiner(nullptr);
+  // The reference is never dropped, since the last user of the joiner may not hold the GIL.
+  span::SetJoiner([join = join.release()](const span::GroupKey& key, int rank,
+                                          const std::string& name) -> Result<Communicator::Handle> {
+    const nb::gil_scoped_acquire gil;
+    const nb::object outcome = join(key.gpu, key.devices, key.transport, key.checks, rank, name);
+    if (nb::isinstance<nb::int_>(outcome)) return Communicator::Find(nb::cast<int64_t>(outcome));
+    return Status(static_cast<Code>(nb::cast<int>(outcome[0])), nb::cast<std::string>(outcome[1]),
+                  nb::cast<std::vector<int>>(outcome[2]));
+  });
+}
+
 }  // namespace
 
 NB_MODULE(_core, module) {
@@ -192,6 +207,8 @@ NB_MODULE(_core, module) {
   module.def("set_log_pipe", SetLogPipe);
   module.def("set_library_paths", SetLibraryPaths);
   module.def("watch_interrupts", WatchInterrupts);
+  module.def("set_mesh_joiner", SetMeshJoiner, nb::arg().none());
+  module.def("begin_program", span::BeginProgram);
   module.def("direct_serves", DirectServes);
   module.def("describe_nccl", [] { return Blocking(nccl::Load); });
   module.def("describe_nvrtc", [] { return Blocking(cuda::DescribeCompiler); });

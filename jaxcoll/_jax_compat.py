@@ -6,6 +6,8 @@
 import contextlib
 import functools
 import re
+import sys
+import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -209,3 +211,19 @@ def finish_last_program(effect: Effect) -> None:
             tokens.output_runtime_tokens.pop(device, None)
         raise
     del tokens.current_tokens[effect]
+
+
+def lower_for_each_device_list(primitive: Primitive) -> None:
+    """Keeps JAX from reusing a lowering on other devices, and makes it tell us which they are."""
+    dispatch.prim_requires_devices_during_lowering.add(primitive)
+
+
+def devices_being_lowered() -> Sequence[jax.Device] | None:
+    """In a lowering rule: the program's devices, by position; None if it is being exported.
+
+    `shard_map` hides them from the rules inside it, so they are taken from JAX's own frame.
+    """
+    frame: types.FrameType | None = sys._getframe()
+    while frame is not None and frame.f_code is not mlir.lower_jaxpr_to_module.__code__:
+        frame = frame.f_back
+    return None if frame is None else frame.f_locals["axis_context"].device_assignment

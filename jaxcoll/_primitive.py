@@ -36,6 +36,8 @@ def define(
     primitive.multiple_results = True
 
     def typed(*avals: Any, call: Call, **params: Any) -> tuple[Sequence[Any], set[Any]]:
+        if call.group.same_program and jax.distributed.is_initialized():
+            _jax_compat.lower_for_each_device_list(primitive)
         return abstract_eval(*avals, call=call, **params), call.group.effects
 
     def batched(_: Any, operands: Any, dims: Any, **params: Any) -> Any:

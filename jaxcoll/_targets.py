@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxcoll import _core, _jax_compat
+from jaxcoll import _core, _jax_compat, _spanning
 from jaxcoll._call import Call
 from jaxcoll._errors import UsageError
 from jaxcoll._group import Group, MeshGroup
@@ -17,7 +17,10 @@ from jaxcoll._jax_compat import ShapedArray, hlo
 from jaxcoll._wire import Dense, Pattern
 
 _SCALAR = ShapedArray((), np.uint32)
-_MESH_TRANSPORTS = {"cpu": ("auto", "host", "xla"), "cuda": ("auto", "nccl", "direct", "xla")}
+_MESH_TRANSPORTS = {
+    "cpu": ("auto", "host", "mpi", "xla"),
+    "cuda": ("auto", "nccl", "direct", "xla"),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,10 +86,13 @@ def _position(ctx: Any) -> Any:
 @emit.register
 def _emit_on_mesh(group: MeshGroup, ctx: Any, custom_call: CustomCall) -> Sequence[Any]:
     platform = custom_call.platform
-    if group.transport not in _MESH_TRANSPORTS[platform]:
+    serving = [
+        name for name in _MESH_TRANSPORTS[platform] if name != "mpi" or jax.process_count() > 1
+    ]
+    if group.transport not in serving:
         raise UsageError(
             f"{custom_call.call.op}: transport={group.transport!r} cannot serve a mesh of "
-            f"{platform} devices. Use one of {', '.join(_MESH_TRANSPORTS[platform])}."
+            f"{platform} devices. Use one of {', '.join(serving)}."
         )
     mesh = getattr(ctx.module_context.axis_context, "mesh", None)
     if mesh is None or mesh.size == 1:
@@ -95,6 +101,7 @@ def _emit_on_mesh(group: MeshGroup, ctx: Any, custom_call: CustomCall) -> Sequen
     else:
         members, position = group.members(mesh), _position(ctx)
     attributes = {"group": group.name, "members": members, "transport": group.transport}
+    attributes |= _spanning.attributes(platform)
     target = "jaxcoll_mesh_v1"
     needs_host = not custom_call.attributes.get("drops", isinstance(custom_call.pattern, Dense))
     if platform == "cuda" and group.command_buffers and not needs_host and _runs_direct(group):

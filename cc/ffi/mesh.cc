@@ -17,6 +17,19 @@ Result<Site> DecodeSite(Attributes& attributes) {
   return site;
 }
 
+Result<std::unique_ptr<span::SpanSite>> DecodeSpan(Attributes& attributes, const Site& site,
+                                                   bool gpu) {
+  const std::span<const int64_t> devices = attributes.Integers("devices");
+  const std::span<const int64_t> processes = attributes.Integers("processes");
+  if (devices.empty()) return std::unique_ptr<span::SpanSite>();
+  const span::SpanSite::Placement placement = {gpu,
+                                               attributes.Text("transport"),
+                                               {devices.begin(), devices.end()},
+                                               {processes.begin(), processes.end()}};
+  JAXCOLL_TRY(attributes.status());
+  return span::SpanSite::Create(site, placement);
+}
+
 Result<const uint32_t*> LastOperand(const Call& call, const xf::RemainingArgs& operands) {
   if (!operands.empty()) {
     const auto buffer = operands.get<xf::BufferR0<xf::U32>>(operands.size() - 1);

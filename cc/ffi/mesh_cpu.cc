@@ -37,22 +37,30 @@ struct PromisedSeat : CpuSeat {
   }
 };
 
-Result<std::unique_ptr<CpuSite>> MakeCpuSite(Attributes& attributes) {
+Result<std::unique_ptr<MeshSite<CpuSite>>> MakeCpuSite(Attributes& attributes) {
   JAXCOLL_ASSIGN(Site site, DecodeSite(attributes));
-  return std::make_unique<CpuSite>(std::move(site));
+  auto made = std::make_unique<MeshSite<CpuSite>>();
+  made->local = std::make_unique<CpuSite>(std::move(site));
+  JAXCOLL_ASSIGN(made->spanning, DecodeSpan(attributes, made->local->site(), /*gpu=*/false));
+  return made;
 }
 
-xf::Future ExecuteOnCpu(State<CpuSite>* state, xf::RunId run, xf::ThreadPool pool, xf::Dictionary,
-                        xf::RemainingArgs operands, xf::RemainingRets results) {
+xf::Future ExecuteOnCpu(State<MeshSite<CpuSite>>* state, xf::RunId run, xf::ThreadPool pool,
+                        xf::Dictionary, xf::RemainingArgs operands, xf::RemainingRets results) {
   const auto seat = std::make_shared<PromisedSeat>();
   xf::Future future(seat->promise);
   const Status refusal = Guarded([&]() -> Status {
-    const Site& site = state->value->site();
+    const auto& [local, spanning] = *state->value;
+    const Site& site = local->site();
     JAXCOLL_TRY(DecodeRequest(site.call, operands, results, 0, seat->request));
     JAXCOLL_ASSIGN(const uint32_t* position, LastOperand(site.call, operands));
     JAXCOLL_TRY(site.CheckPosition(*position));
+    if (spanning && spanning->Enter(run.run_id, *position)) {
+      spanning->Submit(run.run_id, *position, seat->request, seat);
+      return {};
+    }
     XlaWorkers workers(pool);
-    state->value->Enter(run.run_id, *position, seat, workers);
+    local->Enter(run.run_id, *position, seat, workers);
     return {};
   });
   if (!refusal.ok()) seat->Release(FailRun(run.run_id, refusal, /*strands_others=*/false));
@@ -61,7 +69,7 @@ xf::Future ExecuteOnCpu(State<CpuSite>* state, xf::RunId run, xf::ThreadPool poo
 
 XLA_FFI_DEFINE_HANDLER(kExecuteOnCpu, ExecuteOnCpu,
                        xf::Ffi::Bind()
-                           .Ctx<xf::State<State<CpuSite>>>()
+                           .Ctx<xf::State<State<MeshSite<CpuSite>>>>()
                            .Ctx<xf::RunId>()
                            .Ctx<xf::ThreadPool>()
                            .Attrs()
@@ -71,7 +79,7 @@ XLA_FFI_DEFINE_HANDLER(kExecuteOnCpu, ExecuteOnCpu,
 }  // namespace
 
 Target CpuMeshTarget() {
-  return MakeTarget<CpuSite, MakeCpuSite>("jaxcoll_mesh_v1", "cpu", kExecuteOnCpu);
+  return MakeTarget<MeshSite<CpuSite>, MakeCpuSite>("jaxcoll_mesh_v1", "cpu", kExecuteOnCpu);
 }
 
 }  // namespace jaxcoll::ffi

@@ -1,5 +1,6 @@
 #include "ffi/mesh.h"
 #include "ffi/state.h"
+#include "runtime/blocking_seat.h"
 #include "runtime/gpu_site.h"
 
 namespace jaxcoll::ffi {
@@ -7,19 +8,20 @@ namespace {
 
 namespace xf = xla::ffi;
 
-// Each target needs a state type of its own.
-struct BindingSite : GpuSite {
-  using GpuSite::GpuSite;
-};
-
-template <typename T>
-Result<std::unique_ptr<T>> MakeGpuSite(Attributes& attributes) {
+Result<std::unique_ptr<GpuSite>> MakeGpuSite(Attributes& attributes) {
   std::string transport = attributes.Text("transport");
   if (transport != "auto" && transport != "nccl" && transport != "direct") {
     attributes.Reject("transport");
   }
   JAXCOLL_ASSIGN(Site site, DecodeSite(attributes));
-  return std::make_unique<T>(std::move(site), std::move(transport));
+  return std::make_unique<GpuSite>(std::move(site), std::move(transport));
+}
+
+Result<std::unique_ptr<MeshSite<GpuSite>>> MakeMeshSite(Attributes& attributes) {
+  auto made = std::make_unique<MeshSite<GpuSite>>();
+  JAXCOLL_ASSIGN(made->local, MakeGpuSite(attributes));
+  JAXCOLL_ASSIGN(made->spanning, DecodeSpan(attributes, made->local->site(), /*gpu=*/true));
+  return made;
 }
 
 Result<std::unique_ptr<CapturedSite>> MakeCapturedSite(Attributes& attributes) {
@@ -33,20 +35,29 @@ xf::Error FailRunOnError(xf::RunId run, Body body) {
   return ToError(status.ok() ? status : FailRun(run.run_id, status, /*strands_others=*/false));
 }
 
-xf::Error Execute(State<GpuSite>* state, xf::RunId run, int32_t ordinal, void* stream,
+xf::Error Execute(State<MeshSite<GpuSite>>* state, xf::RunId run, int32_t ordinal, void* stream,
                   xf::Dictionary, xf::RemainingArgs operands, xf::RemainingRets results) {
   return FailRunOnError(run, [&]() -> Status {
-    const Call& call = state->value->site().call;
-    Request request;
+    const auto& [local, spanning] = *state->value;
+    const Call& call = local->site().call;
+    Request request = {.stream = stream};
     JAXCOLL_TRY(DecodeRequest(call, operands, results, 0, request));
     JAXCOLL_ASSIGN(const uint32_t* position, LastOperand(call, operands));
-    return state->value->Execute({run.run_id, ordinal, stream, position}, request);
+    const GpuSite::Execution execution = {run.run_id, ordinal, stream, position};
+    if (spanning) {
+      JAXCOLL_ASSIGN(const int place, local->Position(execution));
+      if (spanning->Enter(run.run_id, place)) {
+        const auto seat = std::make_shared<BlockingSeat>();
+        spanning->Submit(run.run_id, place, request, seat);
+        return seat->Wait();
+      }
+    }
+    return local->Execute(execution, request);
   });
 }
 
-xf::Error Bind(State<BindingSite>* state, xf::RunId run, int32_t ordinal, void* stream,
-               xf::Dictionary, xf::BufferR0<xf::U32> position,
-               xf::ResultBufferR0<xf::U32> binding) {
+xf::Error Bind(State<GpuSite>* state, xf::RunId run, int32_t ordinal, void* stream, xf::Dictionary,
+               xf::BufferR0<xf::U32> position, xf::ResultBufferR0<xf::U32> binding) {
   return FailRunOnError(run, [&] {
     return state->value->Bind({run.run_id, ordinal, stream, position.typed_data()},
                               binding->typed_data());
@@ -74,10 +85,10 @@ auto BindOnDevice() {
       .Attrs();
 }
 
-XLA_FFI_DEFINE_HANDLER(kExecute, Execute, BindOnDevice<GpuSite>().RemainingArgs().RemainingRets());
+XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
+                       BindOnDevice<MeshSite<GpuSite>>().RemainingArgs().RemainingRets());
 XLA_FFI_DEFINE_HANDLER(
-    kBind, Bind,
-    BindOnDevice<BindingSite>().Arg<xf::BufferR0<xf::U32>>().Ret<xf::BufferR0<xf::U32>>());
+    kBind, Bind, BindOnDevice<GpuSite>().Arg<xf::BufferR0<xf::U32>>().Ret<xf::BufferR0<xf::U32>>());
 XLA_FFI_DEFINE_HANDLER(kCapture, Capture,
                        xf::Ffi::Bind()
                            .Ctx<xf::State<State<CapturedSite>>>()
@@ -90,8 +101,8 @@ XLA_FFI_DEFINE_HANDLER(kCapture, Capture,
 }  // namespace
 
 std::vector<Target> GpuMeshTargets() {
-  return {MakeTarget<GpuSite, MakeGpuSite<GpuSite>>("jaxcoll_mesh_v1", "CUDA", kExecute),
-          MakeTarget<BindingSite, MakeGpuSite<BindingSite>>("jaxcoll_bind_v1", "CUDA", kBind),
+  return {MakeTarget<MeshSite<GpuSite>, MakeMeshSite>("jaxcoll_mesh_v1", "CUDA", kExecute),
+          MakeTarget<GpuSite, MakeGpuSite>("jaxcoll_bind_v1", "CUDA", kBind),
           MakeTarget<CapturedSite, MakeCapturedSite>("jaxcoll_captured_v1", "CUDA", kCapture)};
 }
 

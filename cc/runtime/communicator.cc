@@ -164,6 +164,19 @@ Result<std::vector<std::string>> Communicator::Share(std::string_view bytes, std
   return shared;
 }
 
+Result<std::vector<Proposal>> Communicator::Confer(Proposal mine) {
+  std::lock_guard lock(call_mutex_);
+  const std::shared_ptr<const Label> label = mine.label;
+  const int64_t number = history_->calls() + 1;
+  if (closed_) return Status(Code::kAborted, Cat(options_.name, " has been closed."));
+  board_.Begin(number, label);
+  const Result<std::shared_ptr<const Round>> round = board_.Post(std::move(mine));
+  board_.Finish();
+  if (round.ok()) return (*round)->proposals;
+  return Within(Cat(NameCall(options_.name, number, *label), ": ", label->description),
+                End(round.status()));
+}
+
 Result<Communicator::Handle> Communicator::Split(std::optional<int64_t> color, int64_t key,
                                                  std::string name, std::string source,
                                                  Status refusal) {

@@ -59,6 +59,8 @@ class Communicator {
   // Calls of the host. `source` is the user's line.
   Status Barrier(std::string source);
   Result<std::vector<std::string>> Share(std::string_view bytes, std::string source);
+  // One round that nobody judges, and that the history leaves out: every rank's proposal.
+  Result<std::vector<Proposal>> Confer(Proposal mine);
   // Null without a colour.
   Result<Handle> Split(std::optional<int64_t> color, int64_t key, std::string name,
                        std::string source, Status refusal = {});

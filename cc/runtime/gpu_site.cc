@@ -17,16 +17,22 @@ Result<int> ReadPosition(const Site& site, const GpuSite::Execution& execution) 
 
 }  // namespace
 
+Result<int> GpuSite::Position(const Execution& execution) {
+  std::unique_lock lock(lock_);
+  if (const int known = devices_[execution.ordinal].position; known >= 0) return known;
+  lock.unlock();
+  const Result<int> position = ReadPosition(site_, execution);
+  if (!position.ok()) return FailRun(execution.run, position.status(), /*strands_others=*/true);
+  lock.lock();
+  return devices_[execution.ordinal].position = *position;
+}
+
 template <typename Body>
 Status GpuSite::WithTeam(const Execution& execution, Body body) {
+  JAXCOLL_TRY(Position(execution).status());
   std::unique_lock lock(lock_);
   Device device = devices_[execution.ordinal];
   lock.unlock();
-  if (device.position < 0) {
-    const Result<int> position = ReadPosition(site_, execution);
-    if (!position.ok()) return FailRun(execution.run, position.status(), /*strands_others=*/true);
-    device.position = *position;
-  }
 
   MeshBoard board(site_, execution.run, device.position);
   if (!device.team || device.team->retired()) {

@@ -28,6 +28,9 @@ class GpuSite {
 
   const Site& site() const { return site_; }
 
+  // The first time on each device, this waits for the stream.
+  Result<int> Position(const Execution& execution);
+
   // Agrees with the other ranks, and queues the call.
   Status Execute(const Execution& execution, Request& request);
 

@@ -59,7 +59,14 @@ class Meetings {
   Result<std::shared_ptr<Meeting>> Arrive(Arrival arrival);
   Status FailRun(int64_t run, const Status& cause, bool strands_others, bool all_meetings);
 
-  std::atomic<double> timeout_seconds = 600;  // Publishes only its own value.
+  Status RunFailure(int64_t run) {
+    std::lock_guard lock(lock_);
+    return CauseOf(run);
+  }
+
+  // Each publishes only its own value.
+  std::atomic<double> timeout_seconds = 600;
+  std::atomic<void (*)(int64_t, const Status&)> observer = nullptr;
 
  private:
   struct FailedRun {
@@ -134,10 +141,12 @@ Result<std::shared_ptr<Meeting>> Meetings::Arrive(Arrival arrival) {
 Status Meetings::FailRun(int64_t run, const Status& cause, bool strands_others, bool all_meetings) {
   std::vector<std::shared_ptr<Meeting>> ended;
   Status first;
+  bool is_news;
   {
     std::lock_guard lock(lock_);
     first = CauseOf(run);
-    if (first.ok()) {
+    is_news = first.ok();
+    if (is_news) {
       first = cause;
       if (failed_.size() == kFailedRuns) failed_.pop_front();
       const Seconds memory(std::min(timeout_seconds.load(), 86400.0) + 60);
@@ -151,6 +160,7 @@ Status Meetings::FailRun(int64_t run, const Status& cause, bool strands_others, 
       return true;
     });
   }
+  if (const auto notify = observer.load(); notify && is_news) notify(run, cause);
   for (const std::shared_ptr<Meeting>& meeting : ended) {
     meeting->group->history->End(meeting->round.number, History::State::kFailed);
     for (const std::shared_ptr<Seat>& seat : meeting->seats) {
@@ -218,6 +228,12 @@ Status FailMeeting(const Meeting& meeting, const Status& cause) {
   meeting.group->history->End(meeting.round.number, History::State::kFailed);
   const Site& site = *meeting.site;
   return FailRun(meeting.run, cause, site.partition->positions() > site.call.size);
+}
+
+Status RunFailure(int64_t run) { return Immortal<Meetings>().RunFailure(run); }
+
+void ObserveRunFailures(void (*observer)(int64_t, const Status&)) {
+  Immortal<Meetings>().observer = observer;
 }
 
 double MeshTimeout() { return Immortal<Meetings>().timeout_seconds; }

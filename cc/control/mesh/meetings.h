@@ -38,6 +38,12 @@ Status FailRun(int64_t run, const Status& cause, bool strands_others);
 // The same for a cause that all ranks of `meeting` are about to raise.
 Status FailMeeting(const Meeting& meeting, const Status& cause);
 
+// The first cause of a run that has failed.
+Status RunFailure(int64_t run);
+
+// `observer` is called once for each run that fails, with no lock held.
+void ObserveRunFailures(void (*observer)(int64_t run, const Status& cause));
+
 void SetMeshTimeout(double seconds);
 double MeshTimeout();
 

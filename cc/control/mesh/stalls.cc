@@ -10,10 +10,6 @@
 namespace jaxcoll {
 namespace {
 
-constexpr char kRule[] =
-    "Every member must reach the same call in the same iteration: look for a cond or a loop whose "
-    "predicate differs between ranks.";
-
 std::vector<int> Absent(const Meeting& meeting) {
   std::vector<int> ranks;
   for (int rank = 0; rank < std::ssize(meeting.seats); ++rank) {
@@ -76,7 +72,7 @@ Status TimedOut(const Meeting& meeting, OpenMeetings open, double seconds) {
   return Status(
       Code::kTimeout,
       Cat(NameAbsent(meeting), " within ", seconds, " s.\n", ListByRank(Whereabouts(meeting, open)),
-          kRule, " If the rank is only slow, raise the timeout with jaxcoll.configure."),
+          kSameCallRule, " If the rank is only slow, raise the timeout with jaxcoll.configure."),
       Absent(meeting));
 }
 
@@ -104,7 +100,7 @@ Status Deadlocked(const Meeting& meeting, OpenMeetings open) {
   const std::vector<std::string> texts = Whereabouts(meeting, open);
   return Status(Code::kMismatch,
                 Cat(Name(meeting), ": the ranks wait at different calls, and none can go on.\n",
-                    ListByRank(texts), kRule),
+                    ListByRank(texts), kSameCallRule),
                 OddRanks(texts));
 }
 

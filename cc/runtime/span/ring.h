@@ -1,0 +1,91 @@
+// One rank of a mesh group whose ranks are in several processes.
+#pragma once
+
+#include <chrono>
+#include <compare>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "control/mesh/meeting.h"
+#include "runtime/communicator.h"
+#include "runtime/span/agenda.h"
+
+namespace jaxcoll::span {
+
+// Equal in all the group's processes.
+struct GroupKey {
+  bool gpu;
+  std::vector<int64_t> devices;  // JAX's ids, by rank.
+  std::string transport;
+  bool checks;
+  auto operator<=>(const GroupKey&) const = default;
+};
+
+// Makes the rank's communicator, blocking until the others have too. `name` is for messages.
+using Joiner =
+    std::function<Result<Communicator::Handle>(const GroupKey&, int rank, const std::string& name)>;
+void SetJoiner(Joiner joiner);
+
+// A rank's side of one site.
+struct Track {
+  int64_t site;                     // As in Item.
+  std::optional<int64_t> last_run;  // Guarded by the ring.
+
+  Item ItemOf(int64_t run) const;
+};
+
+// Immortal, with a thread that makes the rank's calls: they block, and XLA's threads must not.
+// Any thread may call it.
+class Ring {
+ public:
+  struct Visit {
+    std::shared_ptr<Track> track;
+    int64_t run;
+    Request* request;  // Valid until the seat is released.
+    std::shared_ptr<Seat> seat;
+    // Fails the rest of the run, and returns its first cause. The ranks of this group all know.
+    std::function<Status(const Status&)> fail_run;
+    std::chrono::steady_clock::time_point since = std::chrono::steady_clock::now();
+  };
+
+  static Ring& Of(const GroupKey& key, int rank, const std::string& name);
+
+  Ring(GroupKey key, int rank, std::string name)
+      : key_(std::move(key)), rank_(rank), name_(std::move(name)) {}
+
+  const GroupKey& key() const { return key_; }
+
+  // The seat is released exactly once.
+  void Submit(Visit visit);
+
+  // Tells the other ranks that this one will not make these sites' calls of `run`.
+  void Cancel(std::span<const std::shared_ptr<Track>> tracks, int64_t run, const Status& cause);
+
+ private:
+  void Wake();
+  void Serve();
+  // These run on the ring's thread. The first returns whether anything moved or failed.
+  bool Confer();
+  Result<std::vector<Proposal>> Post(const Agenda& agenda);
+  std::vector<Visit> Take(std::span<const size_t> indices);
+  void ReleaseFailedRuns();
+
+  const GroupKey key_;
+  const int rank_;
+  const std::string name_;
+  Communicator::Handle communicator_;  // The thread's own.
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  bool serving_ = false;
+  std::vector<Visit> visits_;  // Others only append.
+  std::vector<Item> cancelled_;
+  Status cause_;
+};
+
+}  // namespace jaxcoll::span

@@ -1,0 +1,96 @@
+"""Meshes that span the processes of `jax.distributed`.
+
+Each of their groups runs over a hidden communicator, which its first call makes.
+"""
+
+import atexit
+import collections
+import functools
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcoll import _config, _core, _errors, _id_exchange, _jax_compat, _mpi, _stores
+
+# In the order of `Code` in cc/core/status.h.
+_CODES = (
+    _errors.UsageError,
+    _errors.MismatchError,
+    _errors.CapacityError,
+    _errors.CollectiveTimeoutError,
+    _errors.PeerLostError,
+    _errors.AbortedError,
+    _errors.CollectiveError,
+)
+# By group and rank. A group that has ended joins again, under a new name in the store.
+_generations: collections.Counter[tuple[str, int]] = collections.Counter()
+_joined: dict[tuple[str, int], _core.Communicator] = {}
+
+
+def _join(gpu: bool, ids: Sequence[int], transport: str, checks: bool, rank: int, name: str) -> int:
+    group = hashlib.sha256(repr((gpu, list(ids), transport, checks)).encode()).hexdigest()
+    _generations[group, rank] += 1
+    state = _jax_compat.distributed_state()
+    store = _stores.CoordinatorStore(state.client, f"jaxcoll/{group}/{_generations[group, rank]}")
+    host = (state.coordinator_address or "").rpartition(":")[0]
+    timeout = _config.settings().timeout
+    seat = _id_exchange.over_store(store, len(ids), rank, timeout, host)
+    devices = jax.local_devices(backend="gpu" if gpu else "cpu")
+    (device,) = [device for device in devices if device.id == ids[rank]]
+    _joined[group, rank] = _core.join(
+        *seat,
+        name=name,
+        gpu=gpu,
+        device_memory=_marker(device).unsafe_buffer_pointer() if gpu else 0,
+        transport=transport,
+        checks=checks,
+        timeout=timeout,
+    )
+    return _joined[group, rank].serial
+
+
+def _join_for_core(*arguments: Any) -> int | tuple[int, str, tuple[int, ...]]:
+    """Runs on a thread of the C++ core, which takes errors as values."""
+    try:
+        return _join(*arguments)
+    except Exception as error:
+        code = _CODES.index(type(error)) + 1 if type(error) in _CODES else len(_CODES)
+        return code, f"joining {arguments[-1]}: {error}", getattr(error, "ranks", ())
+
+
+@functools.cache
+def _marker(device: jax.Device) -> jax.Array:
+    """An array from which the core learns the GPU. It is made early, while the device is free."""
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.zeros(1, np.uint8), device)
+
+
+@functools.cache
+def _start() -> None:
+    _core.set_mesh_joiner(_join_for_core)
+    _mpi.locate()
+
+    @atexit.register
+    def leave() -> None:
+        _core.set_mesh_joiner(None)
+        for communicator in list(_joined.values()):
+            communicator.close(True)
+
+
+def attributes(platform: str) -> dict[str, Any]:
+    """In a lowering rule: where the program's devices are, if they are in several processes."""
+    devices = _jax_compat.devices_being_lowered() if jax.process_count() > 1 else None
+    if devices is None or len({device.process_index for device in devices}) == 1:
+        return {}
+    _start()
+    _core.begin_program(jax.process_index())
+    for device in devices:
+        if platform == "cuda" and device.process_index == jax.process_index():
+            _marker(device)
+    return {
+        "devices": [device.id for device in devices],
+        "processes": [device.process_index for device in devices],
+    }

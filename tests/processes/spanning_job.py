@@ -1,0 +1,168 @@
+"""One process of a `jax.distributed` job whose mesh spans it. Prints the checks that passed.
+
+Arguments: the coordinator's address, the number of processes, this one's index, the platform, and
+its number of CPU devices.
+"""
+
+import gc
+import os
+import sys
+import time
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+
+import jaxcoll
+
+address, processes, index, platform, devices = sys.argv[1:]
+jax.config.update("jax_num_cpu_devices", int(devices))
+jax.distributed.initialize(address, int(processes), int(index), local_device_ids=[0])
+jaxcoll.configure(timeout=40)
+
+DEVICES = np.array(jax.devices(platform))
+N = len(DEVICES)
+LINE = jax.sharding.Mesh(DEVICES[::-1], ("i",))
+X = np.arange(N * N * 3, dtype=np.float32).reshape(N, N, 3)
+
+
+def program(function, mesh=LINE):
+    """Takes arrays whose first axis is the device. Gives only local results."""
+    spec = P(mesh.axis_names)
+
+    def body(*blocks):
+        return function(*(block[0] for block in blocks))[None]
+
+    compiled = jax.jit(jax.shard_map(body, mesh=mesh, in_specs=spec, out_specs=spec))
+
+    def run(*arrays):
+        sharding = jax.NamedSharding(mesh, spec)
+        placed = [jax.make_array_from_callback(a.shape, sharding, a.__getitem__) for a in arrays]
+        shards = compiled(*placed).block_until_ready().addressable_shards
+        return {shard.index[0].start: np.asarray(shard.data)[0] for shard in shards}
+
+    return run
+
+
+def expect(results, expected):
+    assert results
+    for position, result in results.items():
+        np.testing.assert_array_equal(result, expected[position])
+
+
+def values_and_gradients():
+    def there_and_back(x):
+        rows, counts = jaxcoll.alltoallv(x, [1] * N, "i", capacity=N + 2)
+        back, _ = jaxcoll.alltoallv(rows * rows, counts, "i", capacity=N)
+        return back.sum()
+
+    expect(program(lambda x: jaxcoll.alltoall(x, "i", 0, 0))(X), X.transpose(1, 0, 2))
+    expect(program(lambda x: jaxcoll.allgather(x, "i", axis=-1))(X), [X.transpose(1, 2, 0)] * N)
+    expect(program(lambda x: x + jaxcoll.broadcast(x, "i", root=1))(X), X + X[1])
+    expect(program(jax.grad(there_and_back))(X), 2 * X)
+
+
+def equal_calls_reached_in_different_orders():
+    @jax.jit
+    def total(x):
+        return jaxcoll.allreduce(x, "i")
+
+    def delayed(x, steps):
+        busy = lax.fori_loop(0, steps, lambda _, a: jnp.sin(a), jnp.zeros(2000) + x[0, 0])
+        return x + (busy[0] > 1e9)
+
+    def both(x):
+        odd = lax.axis_index("i") % 2
+        return x * 0 + total(delayed(x, 300 * odd)) - total(delayed(2 * x, 300 * (1 - odd)))
+
+    run = program(both)
+    for _ in range(10):
+        expect(run(X), [-X.sum(0)] * N)
+
+
+def programs_that_only_one_process_keeps():
+    kept = []
+    for step in range(2):
+        run = program(lambda x, step=step: x * step + jaxcoll.allreduce(x, "i"))
+        expect(run(X), X * step + X.sum(0))
+        if jax.process_index() == 0:
+            kept.append(run)
+        else:
+            del run
+            jax.clear_caches()
+            gc.collect()
+
+
+def overflow_raises_everywhere():
+    run = program(lambda x, counts: jaxcoll.alltoallv(x, counts, "i", capacity=N)[0])
+    even, crowded = np.ones((N, N), np.int32), np.zeros((N, N), np.int32)
+    crowded[:, 1] = N
+    for _ in range(2):
+        with pytest.raises(jaxcoll.CapacityError) as caught, jaxcoll.typed_errors():
+            run(X, crowded)
+        assert caught.value.ranks == (1,)
+        expect(run(X, even), X.transpose(1, 0, 2))
+
+
+def failure_releases_other_groups():
+    for first, second in ["ab", "ba"]:
+
+        def steps(x, counts, first=first, second=second):
+            rows, _ = jaxcoll.alltoallv(x, counts, first, capacity=2 * N)
+            return x * 0 + jaxcoll.allreduce(rows.sum(), second)
+
+        run = program(steps, jax.sharding.Mesh(DEVICES.reshape(2, N // 2), ("a", "b")))
+        size = 2 if first == "a" else N // 2
+        good = np.zeros((N, size), np.int32)
+        bad = good.copy()
+        bad[0, 0] = -1
+        for _ in range(2):
+            start = time.monotonic()
+            with pytest.raises(jaxcoll.UsageError, match="negative"), jaxcoll.typed_errors():
+                run(X, bad)
+            assert time.monotonic() - start < 30
+            expect(run(X, good), X * 0)
+
+
+def skipped_call_is_never_matched_with_the_next_run():
+    def maybe(x, takes_part):
+        return lax.cond(takes_part, lambda: x + jaxcoll.allreduce(x, "i"), lambda: x)
+
+    run, everyone = program(maybe), np.ones(N, bool)
+    expect(run(X, everyone), X + X.sum(0))
+    in_first_process = np.array([device.process_index == 0 for device in LINE.devices])
+    if jax.process_index() == 0:
+        with pytest.raises(jaxcoll.MismatchError, match="skipped"), jaxcoll.typed_errors():
+            run(X, in_first_process)
+    else:
+        expect(run(X, in_first_process), X)
+    expect(run(3 * X, everyone), 3 * (X + X.sum(0)))
+
+
+def lost_process_is_named():
+    run = program(lambda x: jaxcoll.allgather(x, "i"))
+    expect(run(X), [X] * N)
+    if jax.process_index() == 1:
+        print("lost_process_is_named", flush=True)
+        time.sleep(0.5)
+        os._exit(0)
+    with pytest.raises(jaxcoll.PeerLostError) as caught, jaxcoll.typed_errors():
+        run(X)
+    assert [LINE.devices[rank].process_index for rank in caught.value.ranks] == [1]
+
+
+for check in [
+    values_and_gradients,
+    equal_calls_reached_in_different_orders,
+    programs_that_only_one_process_keeps,
+    overflow_raises_everywhere,
+    failure_releases_other_groups,
+    skipped_call_is_never_matched_with_the_next_run,
+    lost_process_is_named,
+]:
+    check()
+    print(check.__name__, flush=True)
+# JAX's own shutdown would wait for the lost process.
+os._exit(0)
