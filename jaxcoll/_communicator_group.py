@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 from jax import Array
-from jax.sharding import SingleDeviceSharding
 
 from jaxcoll import _group, _jax_compat, _ordering, _targets
 from jaxcoll._call import Call
@@ -72,7 +71,7 @@ def _eager_program(
         return primitive.bind(*operands, call=call, **params) or [jax.numpy.zeros(())]
 
     program.__name__ = program.__qualname__ = call.op
-    return jax.jit(program, out_shardings=SingleDeviceSharding(device))
+    return jax.jit(program, out_shardings=jax.sharding.make_single_device_sharding(device))
 
 
 def _finish(program: Callable[..., Any], operands: Sequence[Array]) -> list[Array]:
