@@ -129,7 +129,7 @@ TEST(StridedPiecesArriveAtEverySize) {
         for (int64_t split : runs) {
           for (int64_t concat : {runs.front(), runs.back(), split}) {
             const Leaf leaf = {piece * size, piece * size, split, concat};
-            const Leaf odd = {4, 4 * size, 0, 4};
+            const Leaf odd = {4 * size, 4 * size, 4, 4};
             CHECK_OK(RunDense(peers, transport, {.leaves = {odd, leaf, odd}}));
           }
         }
