@@ -1,5 +1,9 @@
 import collections
 import dataclasses
+import pathlib
+import socket
+import sys
+import time
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxcoll
+from jaxcoll._job import Job
 
 from .common import assert_errors, error_of
 
@@ -94,6 +99,21 @@ def test_on_a_mesh_every_device_gets_the_arrays(mesh):
     for x in [*received, state.weights]:
         assert x.sharding.is_fully_replicated
         assert x.sharding.device_set == set(mesh.devices.flat)
+
+
+def test_on_a_mesh_that_spans_processes(capfd):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    command = [sys.executable, pathlib.Path(__file__).with_name("replicate_job.py"), address]
+    variables = {"JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
+    deadline = time.monotonic() + 100
+    with Job() as job:
+        for index in "01":
+            job.start([*command, index], variables, "", stdin=False)
+        while any(p.status is None for p in job.processes) and time.monotonic() < deadline:
+            job.pump(0.05)
+    out, err = capfd.readouterr()
+    assert out.count("replicated\n") == 2, err
 
 
 def test_bad_arguments(mesh):
