@@ -218,12 +218,15 @@ def lower_for_each_device_list(primitive: Primitive) -> None:
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
-def devices_being_lowered() -> Sequence[jax.Device] | None:
-    """In a lowering rule: the program's devices, by position; None if it is being exported.
+def program_being_lowered() -> tuple[Sequence[jax.Device], str]:
+    """In a lowering rule: the program's devices by position, and an outline of it.
 
-    `shard_map` hides them from the rules inside it, so they are taken from JAX's own frame.
+    `shard_map` hides these from the rules inside it, so they are taken from JAX's own frame. A
+    program that is being exported has no devices.
     """
     frame: types.FrameType | None = sys._getframe()
     while frame is not None and frame.f_code is not mlir.lower_jaxpr_to_module.__code__:
         frame = frame.f_back
-    return None if frame is None else frame.f_locals["axis_context"].device_assignment
+    assert frame is not None
+    name, jaxpr, context = (frame.f_locals[key] for key in ("module_name", "jaxpr", "axis_context"))
+    return context.device_assignment or (), f"{name} {len(jaxpr.invars)} {len(jaxpr.eqns)}"

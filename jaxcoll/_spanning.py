@@ -7,6 +7,7 @@ import atexit
 import collections
 import functools
 import hashlib
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -82,15 +83,19 @@ def _start() -> None:
 
 def attributes(platform: str) -> dict[str, Any]:
     """In a lowering rule: where the program's devices are, if they are in several processes."""
-    devices = _jax_compat.devices_being_lowered() if jax.process_count() > 1 else None
-    if devices is None or len({device.process_index for device in devices}) == 1:
+    if not jax.distributed.is_initialized():
+        return {}
+    devices, outline = _jax_compat.program_being_lowered()
+    if len({device.process_index for device in devices}) < 2:
         return {}
     _start()
-    _core.begin_program(jax.process_index())
+    program = zlib.crc32(outline.encode())
+    _core.begin_program(program, jax.process_index())
     for device in devices:
         if platform == "cuda" and device.process_index == jax.process_index():
             _marker(device)
     return {
+        "program": program,
         "devices": [device.id for device in devices],
         "processes": [device.process_index for device in devices],
     }

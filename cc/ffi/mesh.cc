@@ -24,6 +24,7 @@ Result<std::unique_ptr<span::SpanSite>> DecodeSpan(Attributes& attributes, const
   if (devices.empty()) return std::unique_ptr<span::SpanSite>();
   const span::SpanSite::Placement placement = {gpu,
                                                attributes.Text("transport"),
+                                               attributes.Integer("program"),
                                                {devices.begin(), devices.end()},
                                                {processes.begin(), processes.end()}};
   JAXCOLL_TRY(attributes.status());

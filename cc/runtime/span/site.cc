@@ -67,25 +67,29 @@ struct Programs {
 
   std::mutex mutex;
   std::vector<std::weak_ptr<Program>> all;
+  std::map<int64_t, std::weak_ptr<Program>> latest;
   std::atomic<int> process_index = 0;  // Publishes only its own value.
 };
 
-thread_local std::shared_ptr<Program> instantiating;
-
-std::shared_ptr<Program> CurrentProgram() {
-  if (instantiating) return instantiating;
+std::shared_ptr<Program> LatestProgram(int64_t hash) {
   Programs& programs = Immortal<Programs>();
   std::lock_guard lock(programs.mutex);
-  std::erase_if(programs.all, [](const auto& program) { return program.expired(); });
-  programs.all.push_back(instantiating = std::make_shared<Program>());
-  return instantiating;
+  std::shared_ptr<Program> program = programs.latest[hash].lock();
+  if (program) return program;
+  std::erase_if(programs.all, [](const auto& one) { return one.expired(); });
+  std::erase_if(programs.latest, [](const auto& entry) { return entry.second.expired(); });
+  program = std::make_shared<Program>();
+  programs.all.push_back(programs.latest[hash] = program);
+  return program;
 }
 
 }  // namespace
 
-void BeginProgram(int process_index) {
-  Immortal<Programs>().process_index = process_index;
-  instantiating = nullptr;
+void BeginProgram(int64_t program, int process_index) {
+  Programs& programs = Immortal<Programs>();
+  std::lock_guard lock(programs.mutex);
+  programs.process_index = process_index;
+  programs.latest.erase(program);
 }
 
 Result<std::unique_ptr<SpanSite>> SpanSite::Create(const Site& site, const Placement& placement) {
@@ -98,7 +102,7 @@ Result<std::unique_ptr<SpanSite>> SpanSite::Create(const Site& site, const Place
                                     "process for each position of its mesh."));
   }
   auto made = std::make_unique<SpanSite>();
-  made->program_ = CurrentProgram();
+  made->program_ = LatestProgram(placement.program);
   // The source line is left out: processes may run different copies of one program.
   const std::string name =
       Cat(partition.group(0).name, call.label->description, call.header.layout);

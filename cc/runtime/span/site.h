@@ -22,6 +22,7 @@ class SpanSite {
   struct Placement {
     bool gpu;
     std::string transport;
+    int64_t program;  // A rough hash, which different programs may share.
     // By position: JAX's id of the device, and the index of its process.
     std::vector<int64_t> devices;
     std::vector<int64_t> processes;
@@ -47,8 +48,9 @@ class SpanSite {
   std::map<int, Place> places_;  // By position, for this process's that span.
 };
 
-// Tells this thread that the next sites it instantiates belong to another program. A site's name is
-// its call and its number among the program's equal calls, since an inner `jit` repeats attributes.
-void BeginProgram(int process_index);
+// Says that a program is being lowered: sites with this `Placement::program` that XLA instantiates
+// from now on are its own. A site's name is its call and its number among its program's equal
+// calls, in the order of instantiation, since an inner `jit` repeats attributes.
+void BeginProgram(int64_t program, int process_index);
 
 }  // namespace jaxcoll::span

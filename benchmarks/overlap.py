@@ -1,0 +1,73 @@
+"""Shows in a profile that a collective on its own stream runs beside independent compute.
+
+Run it on GPUs with `python -m benchmarks.overlap`.
+"""
+
+import gzip
+import json
+import pathlib
+import sys
+import tempfile
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.compute_on import compute_on
+
+import jaxcoll
+
+from .chains import sharded
+from .contenders import AXIS
+
+
+def _exchange(x: jax.Array) -> jax.Array:
+    return jaxcoll.alltoall(x, AXIS, 0, 0, tiled=True)
+
+
+def _kernels(run: Callable[[], Any]) -> list[dict[str, Any]]:
+    with tempfile.TemporaryDirectory() as folder:
+        with jax.profiler.trace(folder, create_perfetto_trace=True):
+            jax.block_until_ready(run())
+        (path,) = pathlib.Path(folder).rglob("perfetto_trace.json.gz")
+        events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
+    return [event for event in events if "kernel_details" in event.get("args", {})]
+
+
+def _report(title: str, kernels: list[dict[str, Any]]) -> None:
+    ours = [kernel for kernel in kernels if kernel["name"].startswith("jaxcoll_")]
+    others = [kernel for kernel in kernels if kernel not in ours]
+    streams = {kernel["tid"] for kernel in ours} - {kernel["tid"] for kernel in others}
+    span = max(k["ts"] + k["dur"] for k in kernels) - min(k["ts"] for k in kernels)
+    shared = sum(
+        max(0, min(a["ts"] + a["dur"], b["ts"] + b["dur"]) - max(a["ts"], b["ts"]))
+        for a in ours
+        for b in others
+    )
+    print(
+        f"{title}: {len(ours)} kernels of jaxcoll, on {len(streams)} streams that compute does not "
+        f"use; they took {sum(k['dur'] for k in ours):.0f} us, and overlapped compute for "
+        f"{shared:.0f} us; first kernel to last {span:.0f} us"
+    )
+
+
+def main() -> None:
+    if jax.default_backend() != "gpu":
+        sys.exit("This needs GPUs.")
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), (AXIS,))
+    n, placement = mesh.size, jax.NamedSharding(mesh, jax.P(AXIS))
+    x = jax.device_put(np.arange(n * n << 22, dtype=np.int32), placement)
+    w = jax.device_put(jnp.ones((n * 4096, 4096), jnp.bfloat16), placement)
+    aside = compute_on(
+        _exchange, compute_type="gpu_stream:collective", out_memory_spaces=jax.memory.Space.Device
+    )
+    for title, exchange in [("in line", _exchange), ("on its own stream", aside)]:
+        program = sharded(lambda x, w, exchange=exchange: (exchange(x), w @ w @ w), mesh)
+        expected = np.asarray(x).reshape(n, n, -1).transpose(1, 0, 2).ravel()
+        np.testing.assert_array_equal(program(x, w)[0], expected)
+        _report(title, _kernels(lambda program=program: program(x, w)))
+
+
+if __name__ == "__main__":
+    main()
