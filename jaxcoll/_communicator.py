@@ -1,39 +1,26 @@
 """A group of processes, each with one device."""
 
 import contextlib
-import dataclasses
 import numbers
 import os
 from collections.abc import Iterator
 from typing import Any, Self
 
 import jax
-import numpy as np
 
 from jaxcoll import (
     _call,
     _config,
     _core,
+    _devices,
     _id_exchange,
     _jax_compat,
     _job,
-    _mpi,
     _ordering,
     _rings,
-    _runtime,
 )
+from jaxcoll._devices import Setup
 from jaxcoll._errors import AbortedError, UsageError
-
-
-@dataclasses.dataclass(frozen=True)
-class _Setup:
-    """What a communicator passes on to those that are made from it."""
-
-    device: jax.Device
-    timeout: float
-    checks: bool
-    marker: jax.Array | None  # Its address tells the GPU transport which device this is.
-    process: int
 
 
 class Communicator:
@@ -84,7 +71,7 @@ class Communicator:
                 seconds = _config.parse_timeout(timeout, "timeout")
             _check_integer(nranks, "nranks")
             _check_integer(rank, "rank")
-            setup = _set_up(_find_device(device), seconds, settings.checks)
+            setup = _devices.set_up(_devices.find(device), seconds, settings.checks)
             ring = _take_ring(ring_id, name)
         except UsageError as error:
             # The others are waiting for this rank.
@@ -95,7 +82,7 @@ class Communicator:
                 *seat,
                 name=ring.label,
                 gpu=setup.marker is not None,
-                ordinal=_ordinal(setup.device),
+                ordinal=setup.ordinal,
                 device_memory=0 if setup.marker is None else setup.marker.unsafe_buffer_pointer(),
                 transport=settings.transport,
                 checks=settings.checks,
@@ -103,9 +90,12 @@ class Communicator:
             )
         self._adopt(core, ring, setup)
 
-    def _adopt(self, core: _core.Communicator, ring: _rings.Ring, setup: _Setup) -> Self:
-        self._core, self._ring, self._setup = core, ring, setup
+    def _adopt(self, core: _core.Communicator, ring: _rings.Ring, setup: Setup) -> Self:
+        # Only the ring holds the core, so that closing frees it whoever still holds this object.
+        self._ring, self._setup = ring, setup
         self._serial, self._checks = core.serial, setup.checks
+        self._rank, self._size, self._transport = core.rank, core.size, core.transport
+        self._parent_ranks = tuple(core.parent_ranks) or None
         ring.core, ring.owner = core, self
         return self
 
@@ -132,11 +122,11 @@ class Communicator:
 
     @property
     def rank(self) -> int:
-        return self._core.rank
+        return self._rank
 
     @property
     def size(self) -> int:
-        return self._core.size
+        return self._size
 
     @property
     def device(self) -> jax.Device:
@@ -153,17 +143,17 @@ class Communicator:
     @property
     def transport(self) -> str:
         """What moves its data: "host", "mpi" or "nccl"."""
-        return self._core.transport
+        return self._transport
 
     @property
     def parent_ranks(self) -> tuple[int, ...] | None:
         """For each rank, what it was before the `split` or `shrink` that made this one."""
-        return tuple(self._core.parent_ranks) or None
+        return self._parent_ranks
 
     def __repr__(self) -> str:
         return (
             f"<jaxcoll.Communicator {self._ring.label}: rank {self.rank} of {self.size} on "
-            f"{self.device}{'' if _rings.holds(self._ring) else ', closed'}>"
+            f"{self.device}{'' if self._ring.core else ', closed'}>"
         )
 
     def __reduce__(self) -> Any:
@@ -174,15 +164,14 @@ class Communicator:
 
     def barrier(self) -> None:
         """Blocks until every rank has called it, and has finished the programs that it started."""
-        self._on_host("barrier")
-        self._core.barrier(_call.user_line())
+        self._on_host("barrier").barrier(_call.user_line())
 
     def split(self, color: int | None, key: int = 0, *, name: str | None = None) -> Self | None:
         """Every rank calls it, and gets a communicator of the ranks that passed its `color`.
 
         They are ordered by `key`, and then by rank. With `color=None` the result is None.
         """
-        self._on_host("split")
+        parent = self._on_host("split")
         source = _call.user_line()
         try:
             if color is not None:
@@ -190,13 +179,13 @@ class Communicator:
             _check_integer(key, "key")
             ring = None if color is None else _take_ring(None, name)
         except UsageError as error:
-            self._core.split(None, 0, "", source, f"split: {error}")
+            parent.split(None, 0, "", source, f"split: {error}")
             raise
         if color is None or ring is None:
-            self._core.split(None, 0, "", source, None)
+            parent.split(None, 0, "", source, None)
             return None
         with _released_on_error(ring):
-            core = self._core.split(int(color), int(key), ring.label, source, None)
+            core = parent.split(int(color), int(key), ring.label, source, None)
         assert core is not None
         return self._child(core, ring)
 
@@ -207,12 +196,10 @@ class Communicator:
         numbers. A rank is left out if it has gone, if it does not answer for 5 s, or if it has not
         called by the timeout. Functions that were traced with the old one must be traced again.
         """
-        self._on_host("shrink")
-        ring = self._ring
-        ring.aborted, ring.core = False, None
+        parent = self._on_host("shrink")
+        ring = _rings.hand_on(self._ring)
         with _released_on_error(ring):
-            core = self._core.shrink()
-        self._ring = dataclasses.replace(ring, owner=None)
+            core = parent.shrink()
         _job.note_shrink()
         return self._child(core, ring)
 
@@ -221,8 +208,8 @@ class Communicator:
 
         Its ring id and name are free afterwards. Until they are taken, it can still `shrink`.
         """
-        if _rings.holds(self._ring):
-            self._core.abort()
+        if core := self._ring.core:
+            core.abort()
             self._ring.aborted = True
 
     def close(self) -> None:
@@ -231,13 +218,8 @@ class Communicator:
         Other ranks finish the calls that this one has made. Any other call that needs this rank
         raises AbortedError.
         """
-        if not _rings.holds(self._ring):
-            return
-        try:
-            _ordering.wait()
-        finally:
-            self._core.close(False)
-            _rings.release(self._ring)
+        if self._ring.core:
+            _rings.close([self._ring])
 
     def __enter__(self) -> Self:
         return self
@@ -247,22 +229,26 @@ class Communicator:
 
     def _share(self, data: bytes) -> list[bytes]:
         """Every rank's `data`, of up to about 4 MiB each."""
-        self._on_host("share")
-        return self._core.share(data, _call.user_line())
+        return self._on_host("share").share(data, _call.user_line())
 
     @contextlib.contextmanager
     def _timeout_of(self, seconds: float | None) -> Iterator[None]:
-        self._core.set_timeout(self._setup.timeout if seconds is None else seconds)
+        core = self._open_core("replicate")
+        core.set_timeout(self._setup.timeout if seconds is None else seconds)
         try:
             yield
         finally:
-            self._core.set_timeout(self._setup.timeout)
+            core.set_timeout(self._setup.timeout)
 
-    def _on_host(self, method: str) -> None:
-        if not _rings.holds(self._ring):
+    def _open_core(self, method: str) -> _core.Communicator:
+        if (core := self._ring.core) is None:
             forked = os.getpid() != self._setup.process
             state = "belongs to the parent process" if forked else "has been closed"
             raise AbortedError(f"{method}: the communicator {self._ring.label} {state}.")
+        return core
+
+    def _on_host(self, method: str) -> _core.Communicator:
+        core = self._open_core(method)
         if not _jax_compat.is_eager():
             instead = " Inside, use jaxcoll.barrier(x, comm)." if method == "barrier" else ""
             raise UsageError(
@@ -270,6 +256,7 @@ class Communicator:
                 f"jit.{instead}"
             )
         _ordering.wait()
+        return core
 
 
 def get_communicator(ring_id_or_name: int | str) -> Communicator:
@@ -313,40 +300,3 @@ def _released_on_error(ring: _rings.Ring) -> Iterator[None]:
     except BaseException:
         _rings.release(ring)
         raise
-
-
-def _find_device(device: Any) -> jax.Device:
-    if device is None:
-        default = jax.default_device.value
-        return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
-    local = jax.local_devices()
-    if isinstance(device, jax.Device) and device in device.client.local_devices():
-        return device
-    if _is_integer(device) and 0 <= device < len(local):
-        return local[device]
-    raise UsageError(
-        f"device={device!r} is not a device of this process. Pass one of jax.local_devices(), or "
-        f"its index from 0 to {len(local) - 1}."
-    )
-
-
-def _set_up(device: jax.Device, timeout: float, checks: bool) -> _Setup:
-    marker = None
-    if device.platform == "cpu":
-        _runtime.prepare("cpu")
-        _mpi.locate()
-    elif device.platform == "gpu" and "cuda" in device.client.platform_version:
-        _runtime.prepare("cuda")
-        with jax.ensure_compile_time_eval():
-            marker = jax.device_put(np.zeros(1, np.int32), device).block_until_ready()
-    else:
-        raise UsageError(
-            f"device={device!r} is neither a CPU nor a CUDA device, which a communicator needs. "
-            "On other platforms, use a mesh axis as the group."
-        )
-    return _Setup(device, timeout, checks, marker, os.getpid())
-
-
-def _ordinal(device: jax.Device) -> int:
-    """The number by which XLA names the device to a handler."""
-    return device.id if device.platform == "cpu" else device.local_hardware_id

@@ -34,6 +34,19 @@ def parse(text: str) -> CollectiveError | None:
     return getattr(_errors, match[1])(match[2], ranks)
 
 
+def is_ours(error: BaseException) -> bool:
+    """Unlike `diagnose`, it leaves the failure for `check` to report."""
+    return _FAILURE.search(str(error)) is not None
+
+
+def is_unreported(error: BaseException) -> bool:
+    """Whether it holds a failure that `check` is yet to raise. It leaves that so."""
+    match = _FAILURE.search(str(error))
+    with _lock:
+        _collect()
+        return match is not None and match[0] in _unreported
+
+
 def _collect() -> None:
     _unreported[:] = [*_unreported, *_core.take_failures()][-_KEPT_FAILURES:]
 
@@ -51,25 +64,29 @@ def diagnose(exception: BaseException) -> CollectiveError | None:
 @functools.cache
 def _fences() -> list[Callable[[], jax.Array]]:
     """Empty programs, which JAX queues behind those that the same devices are running."""
-    fences = []
+    fences: list[Callable[[], jax.Array]] = []
     for devices in _jax_compat.live_local_devices():
-        everywhere = jax.NamedSharding(jax.sharding.Mesh(np.array(devices), ("all",)), jax.P())
-        with jax.set_mesh(everywhere.mesh):
-            zero = jax.jit(lambda: np.int32(0), out_shardings=everywhere)
+        mesh = jax.sharding.Mesh(np.array(devices), ("all",))
+        with jax.set_mesh(mesh):
+            zero = jax.jit(lambda: np.int32(0), out_shardings=jax.NamedSharding(mesh, jax.P()))
             fences.append(zero.lower().compile())
     return fences
+
+
+def _pass_fence(fence: Callable[[], jax.Array]) -> None:
+    fence().block_until_ready()
 
 
 def _wait_for_pending_work() -> None:
     waits: list[Callable[[], object]] = [jax.effects_barrier]
     if _jax_compat.live_local_devices():
-        waits += [lambda fence=fence: fence().block_until_ready() for fence in _fences()]  # type: ignore[misc]
+        waits += [functools.partial(_pass_fence, fence) for fence in _fences()]
     for wait in waits:
         try:
             wait()
         except (jax.errors.JaxRuntimeError, ValueError) as error:
             # Ours are raised from the record, once each.
-            if not _FAILURE.search(str(error)):
+            if not is_ours(error):
                 raise
 
 

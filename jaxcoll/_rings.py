@@ -4,6 +4,7 @@ import atexit
 import dataclasses
 import functools
 import itertools
+import multiprocessing.util
 import os
 import threading
 from typing import Any
@@ -29,13 +30,11 @@ class Ring:
 
 _lock = threading.RLock()
 _rings: dict[int, Ring] = {}
-# The rings' threads do not exist in a child, which must neither use them nor say that they close.
-os.register_at_fork(after_in_child=_rings.clear)
 
 
 def take(ring_id: int | None, name: str | None) -> Ring:
     """A communicator that has ended gives way, and is closed."""
-    _close_at_exit()
+    _watch_process(os.getpid())
     with _lock:
         if ring_id is None:
             ring_id = next(i for i in itertools.count() if i not in _rings or _rings[i].aborted)
@@ -50,24 +49,35 @@ def take(ring_id: int | None, name: str | None) -> Ring:
                 raise UsageError(
                     f"{what} is in use in this process. Close that communicator, or choose another."
                 )
-        for ring in rivals:
-            del _rings[ring.ring_id]
+        ended = [release(ring) for ring in rivals]
         taken = _rings[ring_id] = Ring(ring_id, name)
-    for ring in rivals:
-        assert ring.core is not None
-        ring.core.close(False)
+    for core in filter(None, ended):
+        core.close(False)
     return taken
 
 
-def holds(ring: Ring) -> bool:
-    return _rings.get(ring.ring_id) is ring
-
-
-def release(ring: Ring) -> None:
+def release(ring: Ring) -> _core.Communicator | None:
     with _lock:
-        if holds(ring):
+        if _rings.get(ring.ring_id) is ring:
             del _rings[ring.ring_id]
-        ring.owner = None
+        core, ring.core, ring.owner = ring.core, None, None
+    return core
+
+
+def hand_on(ring: Ring) -> Ring:
+    """Releases `ring`, and takes its id and name for a successor."""
+    with _lock:
+        release(ring)
+        successor = _rings[ring.ring_id] = Ring(ring.ring_id, ring.name)
+    return successor
+
+
+def close(rings: list[Ring], *, exiting: bool = False) -> None:
+    try:
+        _ordering.wait()
+    finally:
+        for core in filter(None, map(release, rings)):
+            core.close(exiting)
 
 
 def in_use() -> list[Ring]:
@@ -76,14 +86,20 @@ def in_use() -> list[Ring]:
 
 
 @functools.cache
-def _close_at_exit() -> None:
+def _watch_process(process: int) -> None:
     @atexit.register
     def close_all() -> None:
-        try:
-            if _rings:
-                _ordering.wait()
-        finally:
-            for ring in list(_rings.values()):
-                if ring.core is not None:
-                    ring.core.close(True)
-                release(ring)
+        if _rings:
+            close(list(_rings.values()), exiting=True)
+
+    # A worker that multiprocessing has forked runs these, and no `atexit` functions.
+    multiprocessing.util.Finalize(None, close_all, exitpriority=0)
+
+    # A child has none of their threads, so it must neither use them nor close them.
+    def forget_all() -> None:
+        global _lock
+        _lock = threading.RLock()
+        for ring in list(_rings.values()):
+            release(ring)
+
+    os.register_at_fork(after_in_child=forget_all)

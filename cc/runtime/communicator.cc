@@ -106,6 +106,8 @@ Status Communicator::Call(const std::shared_ptr<const Label>& label, Body body) 
 }
 
 Status Communicator::End(const Status& failure) {
+  JAXCOLL_TRY(member().Ended());
+  if (failure.code() == Code::kTimeout) return member().End(board_.Blame(failure));
   if (failure.code() != Code::kFailed) return member().End(failure);
   const auto deadline = Clock::now() + kTimeToFindCause;
   while (member().Ended().ok() && Clock::now() < deadline) std::this_thread::sleep_for(10ms);
@@ -196,9 +198,17 @@ Result<Communicator::Handle> Communicator::Shrink() {
   const std::string where = "shrinking " + options_.name;
   if (closed_) return Status(Code::kAborted, where + ": it has been closed.");
   Result<Subgroup> survivors = processes::Shrink(member());
-  CloseLocked(survivors.ok() ? Departure::kShrank : Departure::kClosed);
-  if (!survivors.ok()) return Within(where, survivors.status());
-  return Create(std::move(survivors->ticket), options_, std::move(survivors->parent_ranks));
+  {
+    // The new transport must not queue behind the old one's work.
+    std::lock_guard transport_lock(transport_mutex_);
+    Inspect();
+  }
+  const Result<Handle> successor = survivors.ok() ? Create(std::move(survivors->ticket), options_,
+                                                           std::move(survivors->parent_ranks))
+                                                  : Within(where, survivors.status());
+  // Only now do all members have the decision, so none can take this for being left out.
+  CloseLocked(successor.ok() ? Departure::kShrank : Departure::kClosed);
+  return successor;
 }
 
 void Communicator::Abort() {

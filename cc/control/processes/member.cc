@@ -166,7 +166,7 @@ void Member::JudgeSuspects() {
     gone[loss.peer] = Departure::kUnknown;
     // Once ranks have begun to leave, one on another host that does not take a call may have too.
     if (loss.acknowledged || roster_.is_local(loss.peer) || !FirstFarewell()) {
-      dead[loss.peer] = loss.why_lost;
+      dead.emplace(loss.peer, loss.why_lost);
     }
     return true;
   });

@@ -151,8 +151,11 @@ void Network::RemoveClosed(std::vector<Event>& events) {
     entry = entries_.erase(entry);
     if (!dead.peer) continue;
     // Two ranks that dial each other at once have two links, and the other may hold frames yet.
-    const auto other = std::ranges::find(entries_, dead.peer, &Entry::peer);
+    const auto other = std::ranges::find_if(entries_, [&](const Entry& candidate) {
+      return options_.self != kAnonymous && candidate.link.peer() == dead.peer;
+    });
     if (other != entries_.end()) {
+      other->peer = dead.peer;
       routes_[*dead.peer] = &other->link;
     } else {
       routes_.erase(*dead.peer);

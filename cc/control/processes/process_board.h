@@ -25,7 +25,7 @@ class ProcessBoard final : public Board {
 
   // Any thread.
   Member& member() const { return *member_; }
-  const std::string& group() const { return group_; }
+  Status Blame(const Status& timeout) { return watchdog_.Blame(timeout); }
 
   // These enclose every call. `number` is the call's in the history, or 0 for set-up.
   void Begin(int64_t number, const std::shared_ptr<const Label>& label);

@@ -91,4 +91,11 @@ Status Watchdog::TimeOut() {
                             culprits));
 }
 
+Status Watchdog::Blame(const Status& timeout) {
+  std::lock_guard lock(survey_mutex_);
+  const std::vector<RankState> states = Survey(member_);
+  return Status(Code::kTimeout, Cat(timeout.message(), "\n", ListLastCalls(states)),
+                FindCulprits(states, member_.roster().rank()));
+}
+
 }  // namespace jaxcoll::processes

@@ -28,6 +28,9 @@ class Watchdog {
   // As in Peers. It also gives the warning about a late rank.
   Status Health();
 
+  // Adds who is stopped to the timeout of a transport, which cannot know. Any thread.
+  Status Blame(const Status& timeout);
+
   // Until `ready()`. Whatever makes that true must ring this rank's doorbell. A wait that is long
   // enough to sleep calls `attend()` whenever it wakes. An error from that ends the group.
   template <typename Ready, typename Attend>
@@ -50,6 +53,7 @@ class Watchdog {
  private:
   static constexpr Duration kNap = 50ms;
   static constexpr auto kYieldTime = 100us;  // Somewhat more than sleeping and waking would cost.
+  static constexpr Duration kTimeSlice = 1ms;
   static constexpr Clock::time_point kIdle = Clock::time_point::max();
 
   template <typename Ready>
@@ -57,8 +61,15 @@ class Watchdog {
     for (int i = 0; i < spins_; ++i, CpuRelax()) {
       if (ready()) return true;
     }
-    for (const auto start = Clock::now(); !ready(); sched_yield()) {
-      if (Clock::now() - start > kYieldTime) return false;
+    const auto start = Clock::now();
+    if (start < yields_after_) return false;
+    while (!ready()) {
+      sched_yield();
+      const auto now = Clock::now();
+      // A yield to a busy thread costs its whole time slice, whereas a sleeper is woken ahead of
+      // it.
+      if (now - start > kTimeSlice) yields_after_ = now + kNap;
+      if (now - start > kYieldTime) return false;
     }
     return true;
   }
@@ -69,6 +80,7 @@ class Watchdog {
   Member& member_;
   const std::string group_;
   const int spins_;
+  Clock::time_point yields_after_;
   std::shared_ptr<const Label> shown_;
   std::atomic<Clock::time_point> started_ = kIdle;  // Publishes only its own value.
 

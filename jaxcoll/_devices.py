@@ -1,0 +1,60 @@
+"""A communicator's device."""
+
+import dataclasses
+import numbers
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcoll import _mpi, _runtime
+from jaxcoll._errors import UsageError
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What a communicator passes on to those that are made from it."""
+
+    device: jax.Device
+    timeout: float
+    checks: bool
+    marker: jax.Array | None  # Its address tells the GPU transport which device this is.
+    process: int
+
+    @property
+    def ordinal(self) -> int:
+        """The number by which XLA names the device to a handler."""
+        return self.device.id if self.marker is None else self.device.local_hardware_id
+
+
+def find(device: Any) -> jax.Device:
+    if device is None:
+        default = jax.default_device.value
+        return default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0]
+    local = jax.local_devices()
+    if isinstance(device, jax.Device) and device in device.client.local_devices():
+        return device
+    if isinstance(device, numbers.Integral) and 0 <= int(device) < len(local):
+        return local[int(device)]
+    raise UsageError(
+        f"device={device!r} is not a device of this process. Pass one of jax.local_devices(), or "
+        f"its index from 0 to {len(local) - 1}."
+    )
+
+
+def set_up(device: jax.Device, timeout: float, checks: bool) -> Setup:
+    marker = None
+    if device.platform == "cpu":
+        _runtime.prepare("cpu")
+        _mpi.locate()
+    elif device.platform == "gpu" and "cuda" in device.client.platform_version:
+        _runtime.prepare("cuda")
+        with jax.ensure_compile_time_eval():
+            marker = jax.device_put(np.zeros(1, np.int32), device).block_until_ready()
+    else:
+        raise UsageError(
+            f"device={device!r} is neither a CPU nor a CUDA device, which a communicator needs. "
+            "On other platforms, use a mesh axis as the group."
+        )
+    return Setup(device, timeout, checks, marker, os.getpid())
