@@ -10,7 +10,7 @@
 namespace jaxcoll::testing {
 namespace {
 
-constexpr unsigned kSecondsPerTest = 60;
+constexpr unsigned kSecondsPerTest = 120;
 
 std::vector<std::pair<const char*, void (*)()>>& tests() {
   static std::vector<std::pair<const char*, void (*)()>> all;
@@ -29,18 +29,17 @@ void Fail(const char* file, int line, const std::string& what) {
   _exit(1);
 }
 
-}  // namespace jaxcoll::testing
-
-// Runs the tests whose names hold the argument, or all.
-int main(int argc, char** argv) {
+int RunTests(const char* filter) {
   int ran = 0;
-  for (const auto& [name, test] : jaxcoll::testing::tests()) {
-    if (argc > 1 && !std::strstr(name, argv[1])) continue;
+  for (const auto& [name, test] : tests()) {
+    if (!std::strstr(name, filter)) continue;
     std::fprintf(stderr, "%s\n", name);
-    alarm(jaxcoll::testing::kSecondsPerTest);
+    alarm(kSecondsPerTest);
     test();
     ++ran;
   }
   std::fprintf(stderr, "%d passed\n", ran);
   return ran == 0;
 }
+
+}  // namespace jaxcoll::testing

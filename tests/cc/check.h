@@ -9,6 +9,7 @@
 namespace jaxcoll::testing {
 
 bool Register(const char* name, void (*test)());
+int RunTests(const char* filter);
 [[noreturn]] void Fail(const char* file, int line, const std::string& what);
 
 inline const Status& StatusOf(const Status& status) { return status; }
