@@ -1,0 +1,164 @@
+"""`init` under each launcher."""
+
+import importlib.util
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import types
+
+import jax
+import numpy as np
+import pytest
+
+import jaxcoll
+from jaxcoll import CollectiveTimeoutError, UsageError, _bootstrap
+from jaxcoll._placement import rank_variables
+
+from .forks import raises, run, run_each
+
+# Joins twice, and exits without closing.
+SCRIPT = """
+import jaxcoll, numpy as np
+jaxcoll.init().close()
+comm = jaxcoll.init()
+ranks = jaxcoll.allgather(np.int32(comm.rank), comm)
+print(f"{jaxcoll._bootstrap.find_launcher().name} {comm.rank} {ranks}\\n", end="")
+"""
+
+
+def join_twice():
+    first = jaxcoll.init(timeout=60)
+    assert jaxcoll.init() is first
+    first.close()
+    comm = jaxcoll.init(timeout=60)
+    ranks = jaxcoll.allgather(np.int32(comm.rank), comm).tolist()
+    return _bootstrap.find_launcher().name, comm.name, comm.rank, ranks
+
+
+def both_join(launcher):
+    return [(launcher, "world", rank, [0, 1]) for rank in range(2)]
+
+
+def launch(command, tmp_path, **variables):
+    script = tmp_path / "script.py"
+    script.write_text(SCRIPT)
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAXCOLL_SHARED_DIR": str(tmp_path)}
+    done = subprocess.run(
+        [*command, script], env=environment | variables, capture_output=True, text=True, timeout=100
+    )
+    assert done.returncode == 0, done.stderr
+    assert list(tmp_path.iterdir()) == [script]
+    return sorted(done.stdout.splitlines())
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def test_without_a_launcher_the_error_lists_them(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"SLURM_PROCID": "0"})
+    with raises(UsageError, "no launcher .*jaxcoll run.*mpirun, torchrun or srun"):
+        jaxcoll.init()
+    monkeypatch.setattr(os, "environ", {"JAXCOLL_ID": "00", "JAXCOLL_NRANKS": "two"})
+    with raises(UsageError, "JAXCOLL_NRANKS='two' is not a whole number"):
+        jaxcoll.init()
+
+
+def test_jaxcoll_run():
+    environments = rank_variables(_bootstrap.launcher_id(), 2, "cpu", [])
+    assert run_each(join_twice, environments) == both_join("jaxcoll run")
+
+
+def under_jax_distributed(port):
+    rank = int(os.environ["NUMBER"])
+    jax.distributed.initialize(
+        f"127.0.0.1:{port}", 2, rank, coordinator_bind_address=f"127.0.0.1:{port}"
+    )
+    return join_twice()
+
+
+def test_jax_distributed():
+    environments = [{"JAX_PLATFORMS": "cpu", "NUMBER": str(rank)} for rank in range(2)]
+    assert run_each(under_jax_distributed, environments, free_port()) == both_join(
+        "jax.distributed"
+    )
+
+
+def srun_variables(folder, rank, size):
+    return {
+        "JAX_PLATFORMS": "cpu",
+        "JAXCOLL_SHARED_DIR": str(folder),
+        "SLURM_JOB_ID": "12",
+        "SLURM_STEP_ID": "0",
+        "SLURM_STEP_NUM_TASKS": str(size),
+        "SLURM_PROCID": str(rank),
+    }
+
+
+def test_the_variables_of_srun(tmp_path):
+    environments = [srun_variables(tmp_path, rank, 2) for rank in range(2)]
+    assert run_each(join_twice, environments) == both_join("srun")
+    assert not list(tmp_path.iterdir())
+
+
+def miss(rank):
+    with raises(CollectiveTimeoutError, f"rank {rank} has not joined after 2 s", ranks=[rank]):
+        jaxcoll.init(timeout=2)
+
+
+@pytest.mark.parametrize("absent", [0, 2])
+def test_a_rank_that_never_calls_init_is_named_on_the_others(tmp_path, absent):
+    run_each(miss, [srun_variables(tmp_path, rank, 3) for rank in {0, 1, 2} - {absent}], absent)
+    assert not list(tmp_path.iterdir())
+
+
+# With two hosts, the id travels through MPI.
+@pytest.mark.parametrize("options", [[], ["-launcher", "fork", "-hosts", "127.0.0.1,127.0.0.2"]])
+def test_mpirun(tmp_path, options):
+    program = shutil.which("mpiexec", path=os.path.dirname(sys.executable))
+    if not program:
+        pytest.skip("needs MPI: pip install mpich")
+    if options and not os.path.exists(f"{program}.hydra"):
+        pytest.skip("needs MPICH")
+    lines = launch(
+        [program, *options, "-n", "2", sys.executable],
+        tmp_path,
+        OMPI_ALLOW_RUN_AS_ROOT="1",
+        OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
+        PRTE_MCA_rmaps_default_mapping_policy=":oversubscribe",
+    )
+    assert lines in [[f"{name} {rank} [0 1]" for rank in (0, 1)] for name in ("MPICH", "Open MPI")]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs torch")
+def test_torchrun(tmp_path):
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    lines = launch([*command, "--master-addr=127.0.0.1", f"--master-port={free_port()}"], tmp_path)
+    assert lines == ["torchrun 0 [0 1]", "torchrun 1 [0 1]"]
+
+
+def test_from_mpi_and_from_cupy_refuse_other_objects():
+    with raises(UsageError, "mpi4py intracommunicator"):
+        jaxcoll.Communicator.from_mpi(None)
+    with raises(UsageError, "NcclCommunicator"):
+        jaxcoll.Communicator.from_cupy(types.SimpleNamespace())
+
+
+def from_cupy():
+    from cupy.cuda import nccl
+
+    world = jaxcoll.init()
+    identity = jaxcoll.replicate(nccl.get_unique_id().hex() if world.rank == 0 else None, world)
+    theirs = nccl.NcclCommunicator(2, bytes.fromhex(identity), 1 - world.rank)
+    with jaxcoll.Communicator.from_cupy(theirs) as comm:
+        return comm.rank, comm.transport, jaxcoll.allgather(np.int32(world.rank), comm).tolist()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
+def test_from_cupy():
+    assert run(from_cupy, 2, platform="gpu") == [(1, "nccl", [1, 0]), (0, "nccl", [1, 0])]
