@@ -98,6 +98,21 @@ def test_dispatch_of_nothing_and_of_odd_types(ranks):
     )
 
 
+def test_tree_of_narrow_and_wide_types_goes_there_and_back(ranks):
+    n = ranks.size
+    xs, ids = numbers(n, (5, 3), limit=4), [np.abs(own).astype(np.int64) for own in choices(n)]
+    dtypes = [jnp.float8_e4m3fn, jnp.int4, np.float64, np.complex64]
+
+    def function(group, x, ids):
+        tree = [x.astype(dtype) for dtype in dtypes], jax.random.split(jax.random.key(0), 5)
+        (tokens, keys), route = dispatch(group, tree, ids, n)
+        back = jaxcoll.moe.combine(tokens, route, jnp.full((5, 2), 0.5))
+        return back, jax.random.key_data(keys).any(1).sum() - route.group_sizes.sum()
+
+    expected = [([x.astype(dtype) for dtype in dtypes], np.int64(0)) for x in xs]
+    assert_same(ranks.run(function, xs, ids, x64=True), expected)
+
+
 def test_drops_are_in_proportion_where_products_overflow_int32(pair):
     tokens, capacity = 60_000, 70_001
     ids = [np.where(np.arange(tokens) < used, 1, -1)[:, None] for used in (60_000, 45_000)]

@@ -199,7 +199,7 @@ def _check_experts(x: Array, ids: Array, num_experts: int, call: Call) -> None:
 def _capacity(rank_capacity: int | None, worst: int, drop: bool, call: Call) -> int:
     given = worst if rank_capacity is None else rank_capacity
     capacity = static_int(given, "rank_capacity", call.op)
-    if worst > _MAX_ROWS or (drop and capacity < worst and capacity * worst >= plan.MAX_PRODUCT):
+    if worst > _MAX_ROWS or (drop and min(capacity, worst) * worst >= plan.MAX_PRODUCT):
         raise UsageError(
             f"{call.op}: n * T * k = {worst} slots are too many for rank_capacity={capacity}. "
             "Dispatch the tokens in several parts."
