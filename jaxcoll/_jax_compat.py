@@ -44,6 +44,7 @@ __all__ = ["ad", "batching", "hlo", "mlir", "pe"]
 Effect = effects.Effect
 Primitive = core.Primitive
 ShapedArray = core.ShapedArray
+jaxprs_in_params = core.jaxprs_in_params
 apply_primitive = dispatch.apply_primitive
 is_eager = core.trace_state_clean
 physical_aval = core.physical_aval
@@ -218,8 +219,8 @@ def lower_for_each_device_list(primitive: Primitive) -> None:
     dispatch.prim_requires_devices_during_lowering.add(primitive)
 
 
-def program_being_lowered() -> tuple[Sequence[jax.Device], str]:
-    """In a lowering rule: the program's devices by position, and an outline of it.
+def program_being_lowered() -> tuple[str, Any, Sequence[jax.Device]]:
+    """In a lowering rule: the program's name, its jaxpr, and its devices by position.
 
     `shard_map` hides these from the rules inside it, so they are taken from JAX's own frame. A
     program that is being exported has no devices.
@@ -229,4 +230,4 @@ def program_being_lowered() -> tuple[Sequence[jax.Device], str]:
         frame = frame.f_back
     assert frame is not None
     name, jaxpr, context = (frame.f_locals[key] for key in ("module_name", "jaxpr", "axis_context"))
-    return context.device_assignment or (), f"{name} {len(jaxpr.invars)} {len(jaxpr.eqns)}"
+    return name, getattr(jaxpr, "jaxpr", jaxpr), context.device_assignment or ()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcoll import _jax_compat, _lowering
+from jaxcoll import _jax_compat, _lowering, _uniformity
 from jaxcoll._call import Call
 from jaxcoll._jax_compat import Primitive, ad, mlir
 
@@ -62,6 +62,7 @@ def define(
         lambda *xs, **params: params["call"].group.run_eagerly(primitive, xs, params)
     )
     primitive.def_effectful_abstract_eval(typed)
+    _uniformity.wires[primitive] = wire
     ad.primitive_jvps[primitive] = differentiated
     ad.primitive_transposes[primitive] = transpose
     _jax_compat.batching.fancy_primitive_batchers[primitive] = batched

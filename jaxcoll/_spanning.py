@@ -85,11 +85,11 @@ def attributes(platform: str) -> dict[str, Any]:
     """In a lowering rule: where the program's devices are, if they are in several processes."""
     if not jax.distributed.is_initialized():
         return {}
-    devices, outline = _jax_compat.program_being_lowered()
+    name, jaxpr, devices = _jax_compat.program_being_lowered()
     if len({device.process_index for device in devices}) < 2:
         return {}
     _start()
-    program = zlib.crc32(outline.encode())
+    program = zlib.crc32(f"{name} {len(jaxpr.invars)} {len(jaxpr.eqns)}".encode())
     _core.begin_program(program, jax.process_index())
     for device in devices:
         if platform == "cuda" and device.process_index == jax.process_index():

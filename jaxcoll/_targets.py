@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array, lax
 
-from jaxcoll import _core, _jax_compat, _spanning
+from jaxcoll import _core, _jax_compat, _spanning, _uniformity
 from jaxcoll._call import Call
 from jaxcoll._errors import UsageError
 from jaxcoll._group import Group, MeshGroup
@@ -102,6 +102,8 @@ def _emit_on_mesh(group: MeshGroup, ctx: Any, custom_call: CustomCall) -> Sequen
         members, position = group.members(mesh), _position(ctx)
     attributes = {"group": group.name, "members": members, "transport": group.transport}
     attributes |= _spanning.attributes(platform)
+    if platform == "cuda":
+        attributes["uniform"] = int(_uniformity.program_is_uniform(members.size))
     target = "jaxcoll_mesh_v1"
     needs_host = not custom_call.attributes.get("drops", isinstance(custom_call.pattern, Dense))
     if platform == "cuda" and group.command_buffers and not needs_host and _runs_direct(group):

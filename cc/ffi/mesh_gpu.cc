@@ -13,8 +13,9 @@ Result<std::unique_ptr<GpuSite>> MakeGpuSite(Attributes& attributes) {
   if (transport != "auto" && transport != "nccl" && transport != "direct") {
     attributes.Reject("transport");
   }
+  const bool uniform = attributes.Has("uniform") && attributes.Choice("uniform", 1);
   JAXCOLL_ASSIGN(Site site, DecodeSite(attributes));
-  return std::make_unique<GpuSite>(std::move(site), std::move(transport));
+  return std::make_unique<GpuSite>(std::move(site), std::move(transport), uniform);
 }
 
 Result<std::unique_ptr<MeshSite<GpuSite>>> MakeMeshSite(Attributes& attributes) {

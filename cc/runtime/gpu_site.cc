@@ -6,6 +6,9 @@
 namespace jaxcoll {
 namespace {
 
+// Where the host can see a timeout too, it raises in the run itself, and the GPU only afterwards.
+constexpr double kHostGoesFirstSeconds = 0.5;
+
 Result<int> ReadPosition(const Site& site, const GpuSite::Execution& execution) {
   JAXCOLL_ASSIGN(cuda::Gpu* const gpu, cuda::Gpu::OfStream(execution.stream));
   const cuda::ScopedContext scope(gpu->context());
@@ -13,6 +16,19 @@ Result<int> ReadPosition(const Site& site, const GpuSite::Execution& execution) 
   JAXCOLL_TRY(cuda::CopyNow(&position, execution.position, sizeof(position), execution.stream));
   JAXCOLL_TRY(site.CheckPosition(position));
   return static_cast<int>(position);
+}
+
+// As Perform, for a call that needs no agreement.
+Outcome RunAhead(const Request& request, MeshBoard& board, Transport& transport) {
+  const Call& call = *request.call;
+  const Plan plan = transport.PlansOnDevice(call) ? Plan() : PlanStatic(call, request.rank);
+  const Status status = transport.Run(request, plan, board);
+  if (request.rank == 0) {
+    History& history = *board.group().history;
+    history.End(history.Begin(call.label),
+                status.ok() ? History::State::kDone : History::State::kFailed);
+  }
+  return {status, status.ok()};
 }
 
 }  // namespace
@@ -35,11 +51,11 @@ Status GpuSite::WithTeam(const Execution& execution, Body body) {
   lock.unlock();
 
   MeshBoard board(site_, execution.run, device.position);
-  if (!device.team || device.team->retired()) {
-    const Result<GpuTeam*> team =
-        GpuTeam::Join(board, execution.ordinal,
-                      {site_.partition->group(device.position).name, transport_, execution.stream,
-                       execution.position, site_.partition->positions()});
+  const bool is_first = !device.team || device.team->retired();
+  if (is_first) {
+    const Result<GpuTeam*> team = GpuTeam::Join(board, execution.ordinal,
+                                                {board.group().name, transport_, execution.stream,
+                                                 execution.position, site_.partition->positions()});
     if (!team.ok()) return board.Fail(team.status());
     device.team = *team;
     lock.lock();
@@ -54,20 +70,41 @@ Status GpuSite::WithTeam(const Execution& execution, Body body) {
   }
   GpuTeam::Member& member = device.team->member(board.rank());
   if (direct::DirectTransport* direct = member.transport.direct())
-    direct->SetTimeout(MeshTimeout());
-  const Status status = body(board, *device.team);
+    direct->SetTimeout(MeshTimeout() + kHostGoesFirstSeconds);
+  const Status status = body(board, *device.team, is_first);
   return status.ok() ? status : board.Fail(status);
 }
 
 Status GpuSite::Execute(const Execution& execution, Request& request) {
-  return WithTeam(execution, [&](MeshBoard& board, GpuTeam& team) {
+  return WithTeam(execution, [&](MeshBoard& board, GpuTeam& team, bool is_first) {
+    const Call& call = site_.call;
     request.rank = board.rank();
-    request.stream = execution.stream;
     request.devices = site_.partition->positions();
     GpuTeam::Member& member = team.member(request.rank);
     std::lock_guard lock(member.mutex);
-    const Outcome outcome = Perform(request, board, member.transport);
-    if (outcome.usable || !board.met()) return outcome.status;
+    if (team.retired()) {
+      return Status(Code::kAborted, Cat("the GPU work of ", board.group().name, " was aborted."));
+    }
+    const bool runs_ahead =
+        uniform_ && !is_first && member.run == execution.run &&
+        (!call.counted() || (call.drops && member.transport.PlansOnDevice(call)));
+    board.CompareCalls(member.calls);
+    Outcome outcome = runs_ahead ? RunAhead(request, board, member.transport)
+                                 : Perform(request, board, member.transport);
+    if (outcome.status.ok()) {
+      member.run = execution.run;
+      member.label = call.label;
+      ++member.calls;
+      return outcome.status;
+    }
+    if (board.out_of_step()) {
+      outcome = {Status(Code::kAborted,
+                        Cat("an earlier program failed on some of the GPUs of ", board.group().name,
+                            ", and left calls that only the others made. They have been aborted: "
+                            "run this program again.")),
+                 /*usable=*/false};
+    }
+    if (outcome.usable || !(board.met() || runs_ahead)) return outcome.status;
     // Fail first, so that the other ranks raise this cause and not the abort.
     const Status cause = board.Fail(outcome.status);
     team.Retire();
@@ -76,7 +113,7 @@ Status GpuSite::Execute(const Execution& execution, Request& request) {
 }
 
 Status GpuSite::Bind(const Execution& execution, uint32_t* binding) {
-  return WithTeam(execution, [&](MeshBoard& board, GpuTeam& team) -> Status {
+  return WithTeam(execution, [&](MeshBoard& board, GpuTeam& team, bool) -> Status {
     direct::DirectTransport* const direct = team.member(board.rank()).transport.direct();
     if (!direct) {
       return Status(Code::kUsage,

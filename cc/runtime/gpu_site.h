@@ -23,8 +23,12 @@ class GpuSite {
     const uint32_t* position;  // On the device.
   };
 
-  GpuSite(Site site, std::string transport)
-      : site_(std::move(site)), transport_(std::move(transport)) {}
+  // `uniform` says that every device of the program is sure to make the same calls in the same
+  // order. Then the ranks need only meet once in a run, and a rank may queue calls ahead of the
+  // others: meeting at each makes all enter the driver at one moment, which doubles a launch's
+  // cost.
+  GpuSite(Site site, std::string transport, bool uniform)
+      : site_(std::move(site)), transport_(std::move(transport)), uniform_(uniform) {}
 
   const Site& site() const { return site_; }
 
@@ -43,12 +47,13 @@ class GpuSite {
     GpuTeam* team = nullptr;
   };
 
-  // Calls `body(board, team)` for this device, with the team set up and healthy.
+  // Calls `body(board, team, is_first)` for this device, with the team set up and healthy.
   template <typename Body>
   Status WithTeam(const Execution& execution, Body body);
 
   const Site site_;
   const std::string transport_;
+  const bool uniform_;
   SpinLock lock_;
   std::map<int, Device> devices_;  // By ordinal.
 };

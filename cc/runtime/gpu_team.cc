@@ -1,9 +1,11 @@
 #include "runtime/gpu_team.h"
 
+#include <algorithm>
 #include <list>
 #include <map>
 
 #include "control/interrupt.h"
+#include "control/mesh/meetings.h"
 #include "control/ticker.h"
 #include "core/immortal.h"
 #include "core/log.h"
@@ -48,6 +50,8 @@ class GpuTeams {
     for (const auto& [key, team] : current_) {
       if (team->retired()) continue;
       team->Inspect();
+      team->WatchLaggards();
+      if (team->retired()) continue;
       team->WatchWaits();
       if (!team->fault_.ok()) untaken_faults = true;
     }
@@ -114,6 +118,49 @@ void GpuTeam::Inspect() {
   }
 }
 
+// Ranks that have run ahead wait on their GPUs, and at no meeting whose watchdog would see it.
+void GpuTeam::WatchLaggards() {
+  const auto [slowest, fastest] = std::ranges::minmax_element(
+      members_, {}, [](const Member& member) { return member.calls.load(); });
+  const int64_t calls = slowest->calls;
+  if (calls == fastest->calls) return lag_.reset();
+  const auto now = std::chrono::steady_clock::now();
+  if (!lag_ || lag_->calls != calls) lag_ = Lag{calls, now};
+  const std::chrono::duration<double> waited = now - lag_->since;
+  const bool interrupted = Interrupted(lag_->since), overdue = waited.count() >= MeshTimeout();
+  if (lag_->since == now) return;
+
+  // While their mutexes are held, the late ranks can make no call that would miss the failure.
+  std::vector<std::unique_lock<std::mutex>> locks;
+  std::vector<int> late;
+  for (int rank = 0; rank < std::ssize(members_); ++rank) {
+    Member& member = members_[rank];
+    if (member.calls != calls) continue;
+    if (!locks.emplace_back(member.mutex, std::try_to_lock) || member.calls != calls) return;
+    late.push_back(rank);
+  }
+  if (slowest->calls != calls || !slowest->run) return;
+  if (!RunFailure(*slowest->run).ok()) return Retire();
+  if (!interrupted && !overdue && (waited < 30s || lag_->warned)) return;
+  const std::string absence =
+      Cat("on ", name_, ", ", NameRanks(late), late.size() == 1 ? " has" : " have",
+          " not arrived at the call after ", slowest->label->description, " (",
+          slowest->label->source, ")");
+  if (!interrupted && !overdue) {
+    lag_->warned = true;
+    return Log(Level::kWarning, absence + " after 30 s.");
+  }
+  const Status cause =
+      interrupted ? Status(Code::kAborted, Cat("Ctrl-C ended the wait: ", absence, "."), late)
+                  : Status(Code::kTimeout,
+                           Cat(absence, " within ", MeshTimeout(),
+                               " s. If the rank is only slow, "
+                               "raise the timeout with jaxcoll.configure."),
+                           late);
+  (void)FailRun(*slowest->run, cause, /*strands_others=*/true);
+  Retire();
+}
+
 void GpuTeam::WatchWaits() {
   std::vector<int> others;
   for (int rank = 0; rank < std::ssize(members_); ++rank) {
@@ -129,6 +176,7 @@ void GpuTeam::WatchWaits() {
     return;
   }
   if (!waiting_since_) waiting_since_ = now;
+  if (lag_) return;
   if (Interrupted(*waiting_since_)) {
     Fail(Status(Code::kAborted, Cat("Ctrl-C ended the wait for ", NameRanks(others), "."), others));
   } else if (now - *waiting_since_ >= 30s && !std::exchange(warned_, true)) {

@@ -20,6 +20,12 @@ class GpuTeam {
     std::mutex mutex;  // Held for a whole call, so that all ranks launch in one order.
     MeshGpuTransport transport;
     std::atomic<bool> open = false;  // Publishes the transport.
+
+    // Guarded by the mutex: the run of its last call, and that call.
+    std::optional<int64_t> run;
+    std::shared_ptr<const Label> label;
+    // Changed under the mutex. Publishes only its own value.
+    std::atomic<int64_t> calls = 0;
   };
 
   // All ranks call it, and get the same verdict. `ordinal` is XLA's for the rank's device.
@@ -46,6 +52,7 @@ class GpuTeam {
   void Inspect();
   void Fail(const Status& cause);
   void WatchWaits();
+  void WatchLaggards();
 
   const std::string name_;
   std::vector<Member> members_;
@@ -53,6 +60,12 @@ class GpuTeam {
   Status fault_;
   std::optional<std::chrono::steady_clock::time_point> waiting_since_;
   bool warned_ = false;
+  struct Lag {
+    int64_t calls;  // Of the slowest rank.
+    std::chrono::steady_clock::time_point since;
+    bool warned = false;
+  };
+  std::optional<Lag> lag_;
 };
 
 }  // namespace jaxcoll

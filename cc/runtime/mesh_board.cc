@@ -1,5 +1,7 @@
 #include "runtime/mesh_board.h"
 
+#include <algorithm>
+
 #include "runtime/blocking_seat.h"
 
 namespace jaxcoll {
@@ -15,6 +17,7 @@ Result<std::shared_ptr<const Round>> MeshBoard::Post(Proposal mine) {
   using Purpose = Arrival::Purpose;
   const bool is_call = mine.header != Header();
   const Purpose purpose = is_call ? Purpose::kCall : posted_ ? Purpose::kFollowUp : Purpose::kSetUp;
+  if (is_call) mine.header.meaning += calls_;
   const auto seat = std::make_shared<BoardSeat>();
   JAXCOLL_ASSIGN(
       std::shared_ptr<Meeting> meeting,
@@ -32,6 +35,13 @@ Result<std::shared_ptr<const Round>> MeshBoard::Post(Proposal mine) {
   posted_ = true;
   if (is_call) meeting_ = meeting;
   return std::shared_ptr<const Round>(meeting, &meeting->round);
+}
+
+bool MeshBoard::out_of_step() const {
+  // They share the site, and so the rest of the header.
+  return meeting_ && std::ranges::any_of(meeting_->round.proposals, [&](const Proposal& proposal) {
+           return proposal.header != meeting_->round.proposals[0].header;
+         });
 }
 
 Status MeshBoard::Fail(const Status& cause) const {

@@ -1,5 +1,6 @@
 """What only the direct transport does: command buffers, faults on the device, other streams."""
 
+import contextlib
 import logging
 import time
 
@@ -110,6 +111,50 @@ def test_calls_on_a_stream_of_their_own_keep_their_order(mesh, transport):
         run = sharded(overlapped, mesh)
         for _ in range(20):
             np.testing.assert_array_equal(run(X), X.sum(0) + 2 * X.transpose(1, 0, 2))
+
+
+@pytest.mark.parametrize("transport", ["direct", "nccl"])
+def test_ranks_that_ran_ahead_name_the_one_that_is_late(mesh, transport):
+    def nap(x, seconds):
+        time.sleep(float(seconds))
+        return x
+
+    def steps(x, seconds):
+        x = jax.pure_callback(nap, jax.typeof(x), exchanges(x, 1), seconds)
+        return exchanges(x, 2)
+
+    with configured(transport=transport):
+        run, nobody = sharded(steps, mesh), np.zeros(4, np.float32)
+        assert "uniform = 1" in run.lower(X, nobody).as_text()
+        run(X, nobody).block_until_ready()
+        np.testing.assert_array_equal(run(X, nobody + 0.2 * RANK_2), X.transpose(1, 0, 2))
+        raises = pytest.raises(jaxcoll.CollectiveTimeoutError)
+        with configured(timeout=1), raises as caught, jaxcoll.typed_errors():
+            run(X, nobody + 2.5 * RANK_2).block_until_ready()
+        assert caught.value.ranks == (2,)
+        with jaxcoll.typed_errors():
+            np.testing.assert_array_equal(run(X, nobody), X.transpose(1, 0, 2))
+
+
+@pytest.mark.parametrize("transport", ["direct", "nccl"])
+def test_calls_left_by_a_foreign_error_are_not_matched_with_later_ones(mesh, transport):
+    def refuse(x, fails):
+        if fails:
+            raise RuntimeError("not ours")
+        return x
+
+    def steps(x, fails):
+        return exchanges(jax.pure_callback(refuse, jax.typeof(x), exchanges(x, 1), fails), 2)
+
+    with configured(transport=transport, timeout=2):
+        run, nobody = sharded(steps, mesh), np.zeros(4, bool)
+        run(X, nobody).block_until_ready()
+        with pytest.raises(Exception, match="not ours"):
+            run(X, RANK_2).block_until_ready()
+        with contextlib.suppress(jaxcoll.CollectiveError), jaxcoll.typed_errors():
+            np.testing.assert_array_equal(run(2 * X, nobody), 2 * X.transpose(1, 0, 2))
+        with configured(timeout=20):
+            np.testing.assert_array_equal(run(3 * X, nobody), 3 * X.transpose(1, 0, 2))
 
 
 def test_auto_logs_which_transport_won_a_large_call(mesh, caplog):
