@@ -37,5 +37,5 @@ def test_ranks_may_run_ahead_only_if_they_cannot_part_ways(function, uniform):
     spec = P(("a", "b"))
     program = jax.jit(jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec))
     x = jax.ShapeDtypeStruct((16, 2), np.float32, sharding=jax.NamedSharding(mesh, spec))
-    text = program.trace(x).lower(lowering_platforms=["cuda"]).as_text()
+    text = program.trace(x).lower(lowering_platforms=("cuda",)).as_text()
     assert set(re.findall(r"uniform = (\d)", text)) == {str(int(uniform))}

@@ -1,0 +1,134 @@
+// Makes NCCL's calls fail, through its table of functions. No GPU or NCCL is needed.
+#include <atomic>
+#include <functional>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "check.h"
+#include "core/spin.h"
+#include "runtime/mesh_board.h"
+#include "transport/nccl/backlog.h"
+#include "transport/nccl/connection.h"
+
+namespace jaxcoll::nccl {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr int kRanks = 3;
+constexpr int kSystemError = 2;
+
+thread_local std::string failing;  // The function that fails on this thread.
+thread_local int open_groups = 0;
+std::atomic<int> made = 0, aborted = 0, async_state = 0;
+
+int Answer(const char* function) { return failing == function ? kSystemError : 0; }
+
+void Install() {
+  made = aborted = async_state = 0;
+  cuda::driver().CtxGetCurrent = [](cuda::Context* context) { return *context = nullptr, 0; };
+  api() = {
+      .GetVersion = [](int* version) { return *version = 23000, 0; },
+      .GetErrorString = [](int) { return "injected"; },
+      .GetLastError = [](Comm) { return ""; },
+      .GetUniqueId = [](UniqueId*) { return Answer("GetUniqueId"); },
+      .CommInitRankConfig =
+          [](Comm* comm, int, UniqueId, int, Config*) {
+            if (Answer("CommInitRankConfig")) return kSystemError;
+            return *comm = &made, ++made, 0;
+          },
+      .CommGetAsyncError = [](Comm, int* state) { return *state = async_state, 0; },
+      .CommFinalize = [](Comm) { return 0; },
+      .CommAbort = [](Comm) { return ++aborted, 0; },
+      .GroupStart = [] { return Answer("GroupStart") ?: (++open_groups, 0); },
+      .GroupEnd = [] { return --open_groups, Answer("GroupEnd"); },
+  };
+}
+
+// Runs `body` for each rank, and then checks that no communicator is left.
+void OnEachRank(bool blocking, const std::function<void(Connection&, Peers&)>& body) {
+  static int64_t run = 0;
+  Install();
+  const int64_t members[kRanks] = {0, 1, 2};
+  const Site site = {{.size = kRanks, .label = std::make_shared<Label>()},
+                     *Partition::Intern("'gpus'", kRanks, members)};
+  ++run;
+  std::vector<std::thread> threads;
+  for (int rank = 0; rank < kRanks; ++rank) {
+    threads.emplace_back([&, rank] {
+      MeshBoard board(site, run, rank);
+      Connection connection(nullptr, blocking);
+      body(connection, board);
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  SpinUntil([] { return aborted >= made; });
+  CHECK_EQ(aborted.load(), made.load());
+}
+
+Status Nothing(Comm) { return {}; }
+
+TEST(AFailedSetUpRaisesOnEveryRank) {
+  for (const auto& [function, culprit] : {std::pair("GetUniqueId", 0), {"CommInitRankConfig", 2}}) {
+    OnEachRank(/*blocking=*/true, [&](Connection& connection, Peers& peers) {
+      if (peers.rank() == culprit) failing = function;
+      const Status status = connection.Open(peers);
+      CHECK_ERROR(status, Code::kFailed, Cat("nccl", function, " failed: injected"));
+      CHECK_EQ(status.ranks(), std::vector{culprit});
+      CHECK_ERROR(connection.Group(peers, Nothing), Code::kAborted, "aborted");
+    });
+  }
+}
+
+TEST(AFailedLaunchLeavesNoGroupOpen) {
+  OnEachRank(/*blocking=*/true, [](Connection& connection, Peers& peers) {
+    CHECK_OK(connection.Open(peers));
+    for (const char* function : {"GroupStart", "Send", "GroupEnd"}) {
+      failing = function;
+      CHECK_ERROR(connection.Group(peers, [](Comm) { return Check(Answer("Send"), "Send"); }),
+                  Code::kFailed, Cat("nccl", function, " failed"));
+      CHECK_EQ(open_groups, 0);
+    }
+  });
+}
+
+TEST(AnAsynchronousErrorIsPolled) {
+  OnEachRank(/*blocking=*/false, [](Connection& connection, Peers& peers) {
+    CHECK_OK(connection.Open(peers));
+    CHECK_OK(connection.Poll());
+    CHECK_OK(peers.Share(""));
+    async_state = kSystemError;
+    CHECK_ERROR(connection.Poll(), Code::kFailed, "injected");
+  });
+}
+
+TEST(AnAbortEndsALaunchThatStaysInProgress) {
+  OnEachRank(/*blocking=*/false, [](Connection& connection, Peers& peers) {
+    CHECK_OK(connection.Open(peers));
+    async_state = kInProgress;
+    std::thread aborter([&] {
+      std::this_thread::sleep_for(20ms);
+      connection.Abort();
+    });
+    CHECK_ERROR(connection.Group(peers, Nothing), Code::kAborted, "aborted");
+    aborter.join();
+  });
+}
+
+TEST(QueuedWorkThatStallsOrIsAbortedIsReported) {
+  cuda::Progress progress = {};
+  Backlog backlog(progress);
+  progress.completed = backlog.Add(10ms);
+  const uint64_t second = backlog.Add(10ms);
+  CHECK_OK(backlog.Check());
+  std::this_thread::sleep_for(20ms);
+  CHECK_ERROR(backlog.Check(), Code::kTimeout, "has not finished");
+  backlog.Abort();
+  CHECK_ERROR(backlog.Check(), Code::kAborted, "NaN");
+  progress.completed = second;
+  CHECK_OK(backlog.Check());
+}
+
+}  // namespace
+}  // namespace jaxcoll::nccl
