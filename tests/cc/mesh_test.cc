@@ -1,4 +1,5 @@
 // The CPU mesh runtime, with threads in the place of XLA's.
+#include <algorithm>
 #include <future>
 #include <mutex>
 #include <random>
