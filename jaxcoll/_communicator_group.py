@@ -127,14 +127,21 @@ def _emit(group: CommunicatorGroup, ctx: Any, custom_call: _targets.CustomCall) 
     if not group.ordered:
         return build(custom_call)
     [effect] = group.effects
+
+    def fenced(values: Sequence[Any]) -> list[Any]:
+        """XLA:GPU fuses a custom call with slices around it, and then aborts on its token."""
+        if custom_call.platform != "cuda":
+            return list(values)
+        return [_jax_compat.hlo.OptimizationBarrierOp([value]).result for value in values]
+
     token, *results = build(
         dataclasses.replace(
             custom_call,
-            operands=[ctx.tokens_in.get(effect), *custom_call.operands],
+            operands=[ctx.tokens_in.get(effect), *fenced(custom_call.operands)],
             operand_types=[_jax_compat.token_type, *custom_call.operand_types],
             result_types=[_jax_compat.token_type, *custom_call.result_types],
             aliases={i + 1: j + 1 for i, j in custom_call.aliases.items()},
         )
     )
     ctx.set_tokens_out(ctx.tokens_in.update_tokens(_jax_compat.mlir.TokenSet({effect: token})))
-    return results
+    return fenced(results)
