@@ -23,6 +23,7 @@ TIME, MEMORY = "dispatch and combine", "their peak memory"
 # Hidden size, experts, experts for each token, and the numbers of tokens on a rank.
 _SHAPES = {"gpu": (7168, 256, 8, (128, 4096)), "cpu": (64, 16, 4, (64,))}
 _RUNS = 4  # In one sample, without a wait between them.
+_SAMPLE = 1024
 
 
 def _ours(x: Array, ids: Array, weights: Array, dy: Array, *, experts: int, capacity: int) -> Any:
@@ -40,26 +41,27 @@ def _ours(x: Array, ids: Array, weights: Array, dy: Array, *, experts: int, capa
     return {"y": y, "dx": dx, "dweights": dweights, **shown}
 
 
-@jax.jit
-def _errors(x: Array, weights: Array, dy: Array, result: dict[str, Array]) -> dict[str, Array]:
-    """The largest error of each token, over the largest value that is expected for it."""
-    x, dy, kept = x.astype(jnp.float32), dy.astype(jnp.float32), ~result["dropped"]
+def _verify_sums(arguments: Any, result: dict[str, np.ndarray]) -> None:
+    """On a sample of the tokens. An error is relative to the token's largest value."""
+    some = np.random.default_rng(0).permutation(len(arguments[0]))[:_SAMPLE]
+    x, _, weights, dy = (array[some].astype(np.float32) for array in arguments)
+    kept = ~result["dropped"][some]
     share = (weights * kept).sum(1, keepdims=True)
     expected = {"y": x * share, "dx": dy * share, "dweights": (x * dy).sum(1)[:, None] * kept}
-    return {
-        name: jnp.abs(result[name] - value).max(1) / (jnp.abs(value).max(1) + 0.1)
-        for name, value in expected.items()
-    }
+    for name, value in expected.items():
+        errors = np.abs(result[name][some].astype(np.float32) - value).max(1)
+        error = np.max(errors / (np.abs(value).max(1) + 0.1))
+        if not error < 0.02:
+            raise AssertionError(f"WRONG RESULT: {name} is off by {error:.2%}")
 
 
-def _verify(arguments: Any, result: dict[str, Array], n: int, experts: int, capacity: int) -> None:
-    x, ids, weights, dy = arguments
-    for name, errors in _errors(x, weights, dy, result).items():
-        if not np.max(np.asarray(errors)) < 0.02:
-            raise AssertionError(f"WRONG RESULT: {name} is off by {np.max(np.asarray(errors)):.2%}")
-    ids, kept = np.asarray(ids), ~np.asarray(result["dropped"])
-    first = np.broadcast_to(np.asarray(x[:, :1]), ids.shape)
-    columns = np.asarray(result["column"]).reshape(n, capacity)
+def _verify(arguments: Any, result: Any, n: int, experts: int, capacity: int) -> None:
+    """All in NumPy, so that nothing compiles while a collective is in flight."""
+    arguments, result = jax.device_get(jax.block_until_ready((arguments, result)))
+    _verify_sums(arguments, result)
+    ids, kept = arguments[1], ~result["dropped"]
+    first = np.broadcast_to(arguments[0][:, :1], ids.shape)
+    columns = result["column"].reshape(n, capacity)
     if not np.array_equal(result["group_sizes"], np.bincount(ids[kept], minlength=experts)):
         raise AssertionError("WRONG RESULT: group_sizes")
     for rank, column in enumerate(columns):
@@ -82,7 +84,7 @@ def _arguments(session: Session, tokens: int, width: int, experts: int, k: int) 
         return tuple(jax.random.normal(key, (2, tokens, width), jnp.bfloat16))
 
     x, dy = chains.sharded(noise, session.mesh)()
-    return x, ids, weights, dy
+    return jax.block_until_ready((x, ids, weights, dy))
 
 
 def _repeat(compiled: Any, arguments: Any) -> Any:

@@ -121,7 +121,9 @@ def generate(weights, prompt, *, config, steps, group, rank, n):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("prompt", nargs="?", default="The best way to share work among friends is")
+    parser.add_argument(
+        "prompt", nargs="?", default="When the ship reached the harbor, the captain"
+    )
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a hub name or a folder")
     parser.add_argument("--steps", type=int, default=20, help="how many tokens to add")
     parser.add_argument("--save", metavar="FILE.npz", help="write the tokens and logits there")
@@ -154,7 +156,7 @@ def main():
         program = functools.partial(run, group=ranks, rank=ranks.rank)
     tokens, logits = jax.device_get(jax.jit(program)(weights, prompt))
     if is_first:
-        print(tokenizer.decode(tokens.tolist()))
+        print(tokenizer.decode(tokens.tolist()).rstrip())
         if args.save:
             np.savez(args.save, tokens=tokens, logits=logits)
 
