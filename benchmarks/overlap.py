@@ -32,7 +32,11 @@ def _kernels(run: Callable[[], Any]) -> list[dict[str, Any]]:
             jax.block_until_ready(run())
         (path,) = pathlib.Path(folder).rglob("perfetto_trace.json.gz")
         events = json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
-    return [event for event in events if "kernel_details" in event.get("args", {})]
+    linked = [event for event in events if "correlation_id" in event.get("args", {})]
+    kernels = [event for event in linked if "kernel_details" in event["args"]]
+    # Each device has its own launching thread, even where several share a GPU.
+    threads = {e["args"]["correlation_id"]: e["tid"] for e in linked if e not in kernels}
+    return [kernel | {"device": threads[kernel["args"]["correlation_id"]]} for kernel in kernels]
 
 
 def _report(title: str, kernels: list[dict[str, Any]]) -> None:
@@ -44,10 +48,11 @@ def _report(title: str, kernels: list[dict[str, Any]]) -> None:
         max(0, min(a["ts"] + a["dur"], b["ts"] + b["dur"]) - max(a["ts"], b["ts"]))
         for a in ours
         for b in others
+        if a["device"] == b["device"]
     )
     print(
         f"{title}: {len(ours)} kernels of jaxcoll, on {len(streams)} streams that compute does not "
-        f"use; they took {sum(k['dur'] for k in ours):.0f} us, and overlapped compute for "
+        f"use; they took {sum(k['dur'] for k in ours):.0f} us, and overlapped their device's compute for "
         f"{shared:.0f} us; first kernel to last {span:.0f} us"
     )
 

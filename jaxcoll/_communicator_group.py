@@ -132,7 +132,7 @@ def _emit(group: CommunicatorGroup, ctx: Any, custom_call: _targets.CustomCall) 
         """XLA:GPU fuses a custom call with slices around it, and then aborts on its token."""
         if custom_call.platform != "cuda":
             return list(values)
-        return [_jax_compat.hlo.OptimizationBarrierOp([value]).result for value in values]
+        return [_jax_compat.hlo.OptimizationBarrierOp([value]).results[0] for value in values]
 
     token, *results = build(
         dataclasses.replace(

@@ -103,7 +103,7 @@ def _emit_on_mesh(group: MeshGroup, ctx: Any, custom_call: CustomCall) -> Sequen
     attributes = {"group": group.name, "members": members, "transport": group.transport}
     attributes |= _spanning.attributes(platform)
     if platform == "cuda":
-        attributes["uniform"] = int(_uniformity.program_is_uniform(members.size))
+        attributes["uniform"] = int(_uniformity.survey(members.size).uniform)
     target = "jaxcoll_mesh_v1"
     needs_host = not custom_call.attributes.get("drops", isinstance(custom_call.pattern, Dense))
     if platform == "cuda" and group.command_buffers and not needs_host and _runs_direct(group):
@@ -125,13 +125,16 @@ def _bind(
     """The number by which captured kernels find their group.
 
     A command buffer replays without the host, so this call sets the group up and reports earlier
-    faults. It is the same for all calls of a group, and XLA merges them.
+    faults. Outside a `cond` it is the same for all calls of a group, and XLA merges them.
     """
     label = {
         "description": "the start of captured calls",
         "source": "command_buffers",
         "meaning": 0,
     }
+    if like.call in _uniformity.survey(attributes["members"].size).in_branches:
+        # Ranks that take different branches part here, so an error has to name the real call.
+        label |= {name: like.attributes[name] for name in ("description", "source")}
     attributes = {**Dense().attributes(), **label, **attributes, "size": group.size}
     binding = CustomCall(
         like.platform, like.call, Dense(), [position], [_SCALAR], [_SCALAR], {}, attributes

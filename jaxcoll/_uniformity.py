@@ -4,40 +4,50 @@ If so, their agreement is settled when the program is compiled, and GPU ranks ma
 other. They can part ways in a `cond` or a `while_loop`, or when only some of them raise.
 """
 
+import dataclasses
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from jaxcoll import _jax_compat
+from jaxcoll._call import Call
 from jaxcoll._jax_compat import Primitive
 from jaxcoll._wire import Rows, Slices
 
 # For each collective's primitive, the `wire` that it was defined with.
 wires: dict[Primitive, Callable[..., dict[str, Any]]] = {}
 
-_verdicts: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
+
+@dataclasses.dataclass
+class Survey:
+    uniform: bool = True
+    in_branches: set[Call] = dataclasses.field(default_factory=set)  # The calls under a `cond`.
 
 
-def program_is_uniform(devices: int) -> bool:
+_surveys: weakref.WeakKeyDictionary[Any, Survey] = weakref.WeakKeyDictionary()
+
+
+def survey(devices: int) -> Survey:
     """In a lowering rule, of the whole program, which runs on that many devices."""
-    _, jaxpr, _ = _jax_compat.program_being_lowered()
-    if jaxpr not in _verdicts:
-        _verdicts[jaxpr] = _is_uniform(jaxpr, devices, conditional=False, seen=set())
-    return _verdicts[jaxpr]
+    _, program, _ = _jax_compat.program_being_lowered()
+    if program in _surveys:
+        return _surveys[program]
+    result = Survey()
 
+    @functools.cache
+    def visit(jaxpr: Any, around: frozenset[str]) -> None:
+        for equation in jaxpr.eqns:
+            if equation.primitive in wires:
+                result.uniform &= not around and not _some_may_raise(equation, devices)
+                if "cond" in around:
+                    result.in_branches.add(equation.params["call"])
+            for inner in _jax_compat.jaxprs_in_params(equation.params):
+                visit(inner, around | ({equation.primitive.name} & {"cond", "while"}))
 
-def _is_uniform(jaxpr: Any, devices: int, conditional: bool, seen: set[tuple[int, bool]]) -> bool:
-    if (id(jaxpr), conditional) in seen:
-        return True
-    seen.add((id(jaxpr), conditional))
-    for equation in jaxpr.eqns:
-        if equation.primitive in wires and (conditional or _some_may_raise(equation, devices)):
-            return False
-        branches = conditional or equation.primitive.name in ("cond", "while")
-        for inner in _jax_compat.jaxprs_in_params(equation.params):
-            if not _is_uniform(inner, devices, branches, seen):
-                return False
-    return True
+    visit(program, frozenset())
+    _surveys[program] = result
+    return result
 
 
 def _some_may_raise(equation: Any, devices: int) -> bool:

@@ -98,10 +98,12 @@ const Meeting* FindDeadlock(OpenMeetings open) {
 
 Status Deadlocked(const Meeting& meeting, OpenMeetings open) {
   const std::vector<std::string> texts = Whereabouts(meeting, open);
+  // Two sites may read alike.
+  const std::vector<int> odd = OddRanks(texts);
   return Status(Code::kMismatch,
                 Cat(Name(meeting), ": the ranks wait at different calls, and none can go on.\n",
                     ListByRank(texts), kSameCallRule),
-                OddRanks(texts));
+                odd.empty() ? Absent(meeting) : odd);
 }
 
 }  // namespace jaxcoll
