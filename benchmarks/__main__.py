@@ -19,6 +19,7 @@ from jax.sharding import Mesh
 import jaxcoll
 
 from . import (
+    commands,
     contenders,
     expert_layer,
     memory,
@@ -41,6 +42,8 @@ SUITES: dict[str, Callable[[Session], Iterator[None]]] = {
     "memory": memory.run,
     "layer": expert_layer.run,
     "moe": moe.run,
+    "processes": commands.processes,
+    "agreement": commands.agreement,
 }
 
 
@@ -102,6 +105,13 @@ def _mesh(count: int | None) -> Mesh:
     return Mesh(np.array(devices[:count]), (contenders.AXIS,))
 
 
+def _tables(rows: list[Row]) -> str:
+    return "\n".join(
+        f"\n{suite}\n{results.table([row for row in rows if row.suite == suite])}"
+        for suite in dict.fromkeys(row.suite for row in rows)
+    )
+
+
 def _measure(args: argparse.Namespace) -> tuple[dict[str, Any], list[Row]]:
     mesh = _mesh(args.devices)
     device, cores = mesh.devices.flat[0], len(os.sched_getaffinity(0))
@@ -122,7 +132,7 @@ def _measure(args: argparse.Namespace) -> tuple[dict[str, Any], list[Row]]:
         for _ in SUITES[name](session):
             if new := session.rows[shown:]:
                 took = time.perf_counter() - start
-                print(f"\n{name} (measured in {took:.0f} s)\n{results.table(new)}", flush=True)
+                print(f"{_tables(new)}\n(measured in {took:.0f} s)", flush=True)
                 verdicts = list(targets.judge(session.rows))
                 results.save(args.out / "results.json", machine, session.rows, verdicts)
             shown, start = len(session.rows), time.perf_counter()
@@ -134,8 +144,7 @@ def main() -> int:
     args.out.mkdir(parents=True, exist_ok=True)
     if args.replay:
         machine, rows = results.load(args.replay)
-        for suite in dict.fromkeys(row.suite for row in rows):
-            print(f"\n{suite}\n{results.table([row for row in rows if row.suite == suite])}")
+        print(_tables(rows))
     else:
         machine, rows = _measure(args)
     if not rows:

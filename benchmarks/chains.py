@@ -14,6 +14,8 @@ from jax.sharding import PartitionSpec as P
 from .contenders import AXIS, Contender, Step
 from .workloads import Link, Workload, on_cpu
 
+_KEPT_BYTES = 2**32  # The most that a chain's kept results take on one device.
+
 
 def sharded(function: Callable[..., Any], mesh: Mesh) -> Any:
     specs = {"in_specs": P(AXIS), "out_specs": P(AXIS)}
@@ -27,20 +29,22 @@ def place(tree: Any, mesh: Mesh) -> Any:
 
 
 def arguments(workload: Workload, mesh: Mesh) -> tuple[Any, Any]:
-    x = workload.operands if workload.leaves > 1 else workload.operands[0]
-    return place((x, workload.counts), mesh)
+    return place((workload.operands, workload.counts), mesh)
 
 
 def length(workload: Workload) -> int:
     """Odd, because two exchanges in a row give the operand back and would prove nothing."""
-    calls = 101 if workload.bytes <= 2**21 else 9 if on_cpu() else 21
-    if workload.leaves > 1:
-        calls = min(calls, 21)  # Each leaf costs compile time.
+    calls = 101 if workload.bytes <= 2**21 else 9 if on_cpu() else 51
+    if workload.is_tree:
+        calls = min(calls, 51)  # Each leaf costs compile time.
+    if workload.link is Link.BARRIER:
+        calls = min(calls, max(3, _KEPT_BYTES // workload.bytes))
     return (min(calls, workload.longest_chain()) - 1) | 1
 
 
-def chain(step: Step, link: Link, calls: int) -> Step:
+def chain(step: Step, workload: Workload, calls: int) -> Step:
     """Unrolled, since a loop adds kernels of its own. The link is the same for all contenders."""
+    link = workload.link
 
     def with_first(x: jax.Array, value: jax.Array) -> jax.Array:
         update = value.astype(x.dtype).reshape((1,) * x.ndim)
@@ -73,6 +77,13 @@ def chain(step: Step, link: Link, calls: int) -> Step:
         *earlier, last = lax.optimization_barrier(kept)
         return last, jnp.stack([lax.slice(y, (0,) * y.ndim, (1,) * y.ndim) for y in earlier])
 
+    def program_on_a_tree(x: Any, _: None) -> tuple[Any, None]:
+        # Cut and joined here, or handing all the leaves to the program would be most of its time.
+        leaves, _counts = program(lax.optimization_barrier(jnp.unstack(x)), None)
+        return jnp.stack(lax.optimization_barrier(leaves)), None
+
+    if workload.is_tree:
+        return program_on_a_tree
     return program_that_keeps_results if link is Link.BARRIER else program
 
 

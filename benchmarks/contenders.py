@@ -11,7 +11,7 @@ from jax import lax
 
 import jaxcoll
 
-from .workloads import REDUCTIONS, Workload, on_cpu
+from .workloads import Workload, on_cpu
 
 AXIS = "devices"
 
@@ -59,6 +59,10 @@ def ragged_exchange(x: jax.Array, counts: jax.Array, capacity: int) -> tuple[jax
 
 def _lax_step(workload: Workload) -> Step | None:
     options = workload.options
+    if workload.is_tree:
+        return None  # A collective for each leaf: their chain takes minutes to compile.
+    if options.get("on_overflow") == "raise":
+        return None  # It would be the same program as for "drop".
     if workload.op == "alltoallv":
         if on_cpu():
             return None  # XLA has no ragged_all_to_all there.
@@ -93,7 +97,7 @@ def _ours(name: str) -> Contender:
     }
 
     def step(workload: Workload) -> Step | None:
-        captured = workload.options.get("on_overflow") != "raise" and workload.op not in REDUCTIONS
+        captured = workload.options.get("on_overflow") != "raise"
         return _jaxcoll_step(workload) if captured or "buffers" not in variants else None
 
     instruction = _COLLECTIVE if transport == "xla" else 'custom_call_target="jaxcoll_'

@@ -62,7 +62,7 @@ def _bytes_in_use(mesh: Mesh) -> int:
 def _growth(mesh: Mesh, contender: contenders.Contender) -> int:
     """Short programs, so that what a run leaves behind shows as well as what a call does."""
     loads = [workloads.make(op, 2**13, mesh.size) for op in workloads.MAIN[:4]]
-    steps = [chains.chain(contender.step(w), w.link, _REPEATS) for w in loads]
+    steps = [chains.chain(contender.step(w), w, _REPEATS) for w in loads]
     arguments = [chains.arguments(workload, mesh) for workload in loads]
 
     def program(arguments: list[Any]) -> list[Any]:

@@ -17,7 +17,7 @@ def threaded_copy(workload: Workload, calls: int, *, fresh: bool) -> Trial:
 
     A chain in XLA has two buffers too, which it allocates anew for each run.
     """
-    sources, pool = workload.operands[0], ThreadPoolExecutor(workload.n)
+    sources, pool = workload.operands, ThreadPoolExecutor(workload.n)
 
     def allocate() -> np.ndarray:
         memory = mmap.mmap(-1, 2 * sources.nbytes, flags=mmap.MAP_PRIVATE)
@@ -34,7 +34,7 @@ def threaded_copy(workload: Workload, calls: int, *, fresh: bool) -> Trial:
     def run() -> list[np.ndarray]:
         return list(pool.map(copy, sources, allocate() if kept is None else kept))
 
-    workload.verify(np.stack(run()), [sources])
+    workload.verify(np.stack(run()), sources)
     return Trial("copy", workload.bytes, "copy" if fresh else "copy/warm", run, calls)
 
 
@@ -63,8 +63,8 @@ def cupy_nccl(workload: Workload, devices: tuple[jax.Device, ...], calls: int) -
     ranks, buffers = _cupy_ranks(devices), []
     for rank, (device, _, _) in enumerate(ranks):
         with device:
-            x = cupy.asarray(workload.operands[0][rank])
-            buffers.append((x, cupy.empty(expected[0].shape[1:], np.float32)))
+            x = cupy.asarray(workload.operands[rank])
+            buffers.append((x, cupy.empty(expected.shape[1:], np.float32)))
             device.synchronize()
 
     queue = []

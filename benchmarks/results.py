@@ -81,7 +81,7 @@ def table(rows: list[Row]) -> str:
             where = f"{row.op} {size_text(row.bytes)}"
             failures.setdefault((row.contender, row.failure), []).append(where)
     notes = [f"FAILED {who} ({', '.join(at)}): {why}" for (who, why), at in failures.items()]
-    return "\n".join([aligned(lines, 3), *notes])
+    return "\n".join([aligned(lines, 3), *notes] if lines[1:] else notes)
 
 
 def save(path: pathlib.Path, machine: dict[str, Any], rows: list[Row], targets: list[Any]) -> None:

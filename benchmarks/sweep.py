@@ -29,7 +29,8 @@ def reductions(session: Session) -> Iterator[None]:
 
 def layouts(session: Session) -> Iterator[None]:
     """Harder forms of the main ops, each beside its plain form."""
-    names = [name for name in session.contenders if name in ("lax", *contenders.OURS)]
+    plain = ("lax", *contenders.OURS)
+    names = [name for name in session.contenders if name.removesuffix("+buffers") in plain]
     trees = tuple(op for op in workloads.LAYOUTS if "-lea" in op)
     arrays = ("allgather", "alltoall", *(op for op in workloads.LAYOUTS if op not in trees))
     for ops, default in [(trees, 100 * 2**10), (arrays, SIZES[session.platform][-1])]:
@@ -45,7 +46,6 @@ def _measure(session: Session, suite: str, ops: list[str], size: int, names: lis
         (workload, contender)
         for workload in loads
         for contender in filter(None, map(contenders.in_jax, names))
-        if not (workload.name == "alltoallv/raise" and contender.name.startswith("lax"))
     ]
     copy = chains.copy_workload(size, n) if loads and "copy" in names else None
     if copy and session.platform != "cpu":
@@ -63,7 +63,7 @@ def _measure(session: Session, suite: str, ops: list[str], size: int, names: lis
                 continue
             with session.attempt(suite, workload.name, size, contender.name):
                 calls = chains.length(workload)
-                program = chains.sharded(chains.chain(step, workload.link, calls), mesh)
+                program = chains.sharded(chains.chain(step, workload, calls), mesh)
                 lowered = contender.lower(program, *placed[workload])
                 compiled = pool.submit(chains.compile_chain, lowered, contender, calls)
                 programs.append((workload, contender.name, calls, compiled))

@@ -9,6 +9,7 @@ from .workloads import MAIN, REDUCTIONS
 
 DENSE, DROP, RAISE = MAIN[:3], MAIN[3:4], MAIN[4:]
 SMALL, MEDIUM, CPU_LARGE, GPU_LARGE = 2**13, 2**20, 2**24, 2**26
+DIRECT = ("direct", "direct+buffers")
 ANY = ("host", "nccl", "direct", "auto")
 
 
@@ -44,12 +45,10 @@ TARGETS = [
     Target("main", RAISE, ("direct",), "speed-up over", 2, peer_op="alltoallv"),
     Target("main", DENSE + DROP, ("direct",), "time over", 1.15, "copy", "copy", (GPU_LARGE,)),
     Target("reductions", REDUCTIONS, ("auto",), "time over", 1),
-    Target("layouts", ("allgather/last-axis",), ("direct",), "time over", 1.2, "{}", "allgather"),
-    Target("layouts", ("alltoall/inner-axes",), ("direct",), "time over", 1.2, "{}", "alltoall"),
-    Target("layouts", ("alltoallv/zipf",), ("direct",), "time over", 1.3, "{}", "alltoallv/even"),
-    Target(
-        "layouts", ("alltoall/100-leaves",), ("direct",), "time over", 3, "{}", "alltoall/1-leaf"
-    ),
+    Target("layouts", ("allgather/last-axis",), DIRECT, "time over", 1.2, "{}", "allgather"),
+    Target("layouts", ("alltoall/inner-axes",), DIRECT, "time over", 1.2, "{}", "alltoall"),
+    Target("layouts", ("alltoallv/zipf",), DIRECT, "time over", 1.3, "{}", "alltoallv/even"),
+    Target("layouts", ("alltoall/100-leaves",), DIRECT, "time over", 3, "{}", "alltoall/1-leaf"),
     Target("main", DENSE, ("host",), "speed-up over", 4, sizes=(SMALL,)),
     Target("main", DENSE, ("host",), "speed-up over", 6, sizes=(SMALL,)),
     Target("main", DENSE, ("host",), "speed-up over", 1.5, sizes=(MEDIUM,)),

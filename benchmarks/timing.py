@@ -51,9 +51,11 @@ class Session:
         return [op for op in ops if op in self.ops or op.partition("/")[0] in self.ops]
 
     @contextlib.contextmanager
-    def attempt(self, suite: str, op: str, size: int, contender: str) -> Iterator[None]:
+    def attempt(
+        self, suite: str, op: str, size: int, contender: str, patience: float | None = None
+    ) -> Iterator[None]:
         """Records a failure, and goes on. A peer that hangs cannot be stopped, and ends the run."""
-        faulthandler.dump_traceback_later(self.patience, exit=True, file=sys.__stderr__)
+        faulthandler.dump_traceback_later(patience or self.patience, exit=True, file=sys.__stderr__)
         try:
             yield
         except Exception as error:

@@ -48,12 +48,12 @@ class Workload:
     name: str  # The op, and after a slash its variant.
     bytes: int
     n: int
-    shape: tuple[int, ...]  # Of one rank's operand, or of each of its leaves.
+    shape: tuple[int, ...]  # Of one rank's operand.
     link: Link
     reference: Callable[..., np.ndarray]  # On arrays whose first axis is the rank.
     options: dict[str, Any] = dataclasses.field(default_factory=dict)
     counts: np.ndarray | None = None
-    leaves: int = 1
+    is_tree: bool = False  # Whether the op gets a list, cut from the operand's first axis.
 
     @property
     def op(self) -> str:
@@ -66,26 +66,27 @@ class Workload:
         return self.bytes * {"broadcast": 1, "allreduce": 2 * share}.get(self.op, share)
 
     @functools.cached_property
-    def operands(self) -> list[np.ndarray]:
-        """For each leaf, all ranks' operands."""
-        rng = np.random.default_rng(0)
+    def operands(self) -> np.ndarray:
         # Small enough that a long chain of sums stays finite.
         scale = np.float32(2.0**-100 if self.op == "allreduce" else 1)
-        return [
-            (rng.random((self.n, *self.shape), np.float32) + 1) * scale for _ in range(self.leaves)
-        ]
+        return (np.random.default_rng(0).random((self.n, *self.shape), np.float32) + 1) * scale
 
     def longest_chain(self) -> int:
         return int(220 / np.log2(max(self.n, 2))) if self.op == "allreduce" else 2**31
 
-    def expect(self, calls: int) -> list[np.ndarray]:
-        """For each leaf, the last result of a chain of `calls` calls."""
-        return [self._chain(x, calls) for x in self.operands]
-
-    def _chain(self, x: np.ndarray, calls: int) -> np.ndarray:
-        counts = () if self.counts is None else (self.counts,)
+    def expect(self, calls: int) -> np.ndarray:
+        """The last result of a chain of `calls` calls."""
+        if self.link is Link.BARRIER:
+            calls = 1
+        elif (
+            self.op in ("alltoall", "alltoallv")
+            and calls % 2
+            and self.name != "alltoall/inner-axes"
+        ):
+            calls = 1  # Every second exchange undoes the one before.
+        x, counts = self.operands, () if self.counts is None else (self.counts,)
         y = self.reference(x, *counts)
-        for _ in range(0 if self.link is Link.BARRIER else calls - 1):
+        for _ in range(calls - 1):
             if self.link is Link.FED_OPERAND:
                 x = x.copy()
                 x.reshape(self.n, -1)[:, 0] = y[(slice(None), *[-1] * (y.ndim - 1))]
@@ -98,17 +99,16 @@ class Workload:
             y = self.reference(x, *counts)
         return y
 
-    def verify(self, actual: Any, expected: list[np.ndarray]) -> None:
-        for a, e in zip(jax.tree.leaves(actual), expected, strict=True):
-            a = np.asarray(a).reshape(e.shape)
-            if self.op in REDUCTIONS:
-                right = np.allclose(a, e, rtol=1e-4, atol=0)
-            elif self.options.get("fill_value", 0) is None:
-                right = np.all((a == e) | (e == 0))  # Only padding is zero.
-            else:
-                right = np.array_equal(a, e)
-            if not right:
-                raise AssertionError(f"WRONG RESULT: {np.sum(a != e)} of {e.size} elements differ")
+    def verify(self, actual: Any, expected: np.ndarray) -> None:
+        actual = np.asarray(actual).reshape(expected.shape)
+        if self.op in REDUCTIONS:
+            right = np.isclose(actual, expected, rtol=1e-4, atol=0)
+        elif self.options.get("fill_value", 0) is None:
+            right = (actual == expected) | (expected == 0)  # Only padding is zero.
+        else:
+            right = actual == expected
+        if not right.all():
+            raise AssertionError(f"WRONG RESULT: {np.sum(~right)} of {right.size} elements differ")
 
 
 def _everywhere(y: np.ndarray, n: int) -> np.ndarray:
@@ -141,15 +141,15 @@ def _zipf_counts(n: int, rows: int) -> np.ndarray:
 
 def make(name: str, size: int, n: int) -> Workload:
     piece = max(1, size // (4 * ROW * n))  # Rows for each pair.
-    rows = n * piece
+    rows, width = n * piece, max(1, size // (4 * n * LEAVES))
     made = functools.partial(Workload, name, size, n)
     reshaping = Link.FED_OPERAND if on_cpu() else Link.BARRIER
     leading = {"split_axis": 0, "concat_axis": 0}
     even = np.full((n, n), piece, np.int32)
 
-    def alltoall(shape: tuple[int, ...], axes: dict[str, int], leaves: int = 1) -> Workload:
+    def alltoall(shape: tuple[int, ...], axes: dict[str, int]) -> Workload:
         reference = functools.partial(_alltoall, **axes)
-        return made(shape, Link.RESULT, reference, {**axes, "tiled": True}, leaves=leaves)
+        return made(shape, Link.RESULT, reference, {**axes, "tiled": True})
 
     def alltoallv(counts: np.ndarray, capacity: int, **options: Any) -> Workload:
         options = {"capacity": capacity, "on_overflow": "drop", **options}
@@ -171,10 +171,12 @@ def make(name: str, size: int, n: int) -> Workload:
             workload = alltoall((batch, piece // batch, n, ROW), axes)
             workload.reference = lambda x: _alltoall(x, **axes).reshape(x.shape)
             return workload
-        case "alltoall/100-leaves" | "alltoall/1-leaf":
-            width = max(1, size // (4 * n * LEAVES))
-            leaves = LEAVES if name.endswith("leaves") else 1
-            return alltoall((n, width * LEAVES // leaves), leading, leaves)
+        case "alltoall/1-leaf":
+            return alltoall((n, width * LEAVES), leading)
+        case "alltoall/100-leaves":
+            reference = functools.partial(_alltoall, split_axis=1, concat_axis=1)
+            options = {**leading, "tiled": True}
+            return made((LEAVES, n, width), Link.RESULT, reference, options, is_tree=True)
         case "alltoallv":
             return alltoallv(even, rows)
         case "alltoallv/raise":
