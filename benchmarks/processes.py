@@ -26,11 +26,10 @@ from .results import Row
 WORLD = MPI.COMM_WORLD
 RANK, SIZE = WORLD.rank, WORLD.size
 KIB, MIB = 1 << 10, 1 << 20
-# Pairs of a size and the number of calls in one program, or None for no `jit`.
+# Pairs of a size and the number of calls in one program.
 SUITES = {
     "processes": [(8 * KIB, 100), (MIB, 32), (16 * MIB, 8)],
     "process-calls": [(8 * KIB, 1)],  # Mostly JAX's dispatch.
-    "process-eager": [(8 * KIB, None)],
 }
 
 
@@ -82,8 +81,7 @@ def measure(name, ours, theirs, reference, nbytes, length, rounds):
     columns = nbytes // 4 // SIZE // (SIZE if name == "allgather" else 1)
     xs = np.random.default_rng(0).random((SIZE, SIZE, columns), np.float32)
     x = jax.device_put(xs[RANK])
-    compiled, length = (jax.jit, length) if length else (lambda f: f, 20)
-    programs = [compiled(chained(op, length)) for op in (ours, theirs)]
+    programs = [jax.jit(chained(op, length)) for op in (ours, theirs)]
     # One call is checked too, since a chain of an even length can undo itself.
     for op, program in zip((ours, theirs), programs, strict=True):
         np.testing.assert_array_equal(jax.jit(op)(x), reference(xs)[RANK])
