@@ -7,6 +7,7 @@
 
 #include "core/doorbell.h"
 #include "core/shared_segment.h"
+#include "core/spin.h"
 #include "core/text.h"
 #include "transport/common/memory.h"
 #include "transport/common/wire.h"
@@ -21,9 +22,11 @@ constexpr int64_t kLine = 64;  // Every entry of a ring starts on a cache line.
 constexpr int64_t kInboxBytes = 4 << 20;
 constexpr int64_t kMaxRingBytes = 1 << 20;
 constexpr int64_t kStepBytes = 64 << 10;  // The reader starts on one while the next is written.
-constexpr int64_t kLoanBytes = 64 << 10;
+constexpr int64_t kMinLoanBytes = 64 << 10;
 constexpr int kMaxRanks = 4096;
-constexpr auto kYieldTime = 200us;  // About what sleeping and being woken would cost.
+constexpr auto kSpinTime = 3us;     // A peer that is running answers a small call within this.
+// The peers have agreed on the call, so they are at work. One read of a loan takes less than this.
+constexpr auto kYieldTime = 1ms;
 
 static_assert(sizeof(Loan) <= kLine);
 
@@ -169,7 +172,9 @@ class SharedMemoryWire final : public Wire {
 
   void Wait(std::chrono::nanoseconds stalled) override {
     Doorbell& doorbell = inboxes_[rank_].doorbell();
-    if (stalled < kYieldTime) {
+    if (stalled < kSpinTime) {
+      CpuRelax();
+    } else if (stalled < kYieldTime) {
       sched_yield();
     } else if (!armed_) {
       // The caller looks at the counters once more. A change that it misses rings the bell.
@@ -210,7 +215,10 @@ class SharedMemoryWire final : public Wire {
     return {};
   }
 
-  bool MayLend(int64_t bytes) const { return lends_ && bytes >= kLoanBytes; }
+  // Two copies through a ring take no longer than one by the kernel, if the sender need not wait.
+  bool MayLend(int64_t bytes) const {
+    return lends_ && bytes > std::max(ring_bytes_ / 2, kMinLoanBytes);
+  }
 
   // How many of `bytes` lie together from `position` on, before `limit`.
   int64_t Fit(int64_t bytes, int64_t position, int64_t limit) const {
