@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxcoll import _group, _jax_compat, _ordering, _targets
+from jaxcoll import _failures, _group, _jax_compat, _ordering, _targets
 from jaxcoll._call import Call
 from jaxcoll._communicator import Communicator
 from jaxcoll._errors import UsageError
@@ -79,7 +79,7 @@ def _finish(program: Callable[..., Any], operands: Sequence[Array]) -> list[Arra
         results = program(*operands)
     except ValueError as error:
         # JAX's fast path gives a run-time error this type.
-        if _ordering.is_ours(error):
+        if _failures.is_ours(error):
             raise jax.errors.JaxRuntimeError(str(error)) from None
         raise
     results[0].block_until_ready()

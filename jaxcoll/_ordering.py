@@ -48,21 +48,10 @@ def _wait_for(effect: Any) -> None:
     try:
         _jax_compat.finish_last_program(effect)
     except jax.errors.JaxRuntimeError as error:
-        if not is_ours(error):
+        if not _failures.is_ours(error):
             raise
-        if _is_unreported(error):
+        if _failures.is_unreported(error):
             _log.logger.error("an earlier program failed, and this thread goes on: %s", error)
-
-
-def _is_unreported(error: Exception) -> bool:
-    with _failures._lock:
-        _failures._collect()
-        return any(failure in str(error) for failure in _failures._unreported)
-
-
-def is_ours(error: Exception) -> bool:
-    """Unlike `diagnose`, it leaves the failure for `check` to report."""
-    return _failures._FAILURE.search(str(error)) is not None
 
 
 def wait() -> None:
