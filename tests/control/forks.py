@@ -67,4 +67,9 @@ def raises(kind, match, ranks=None):
     assert ranks is None or caught.value.ranks == tuple(ranks), caught.value
 
 
+def short_timeout(comm):
+    """For after the ranks have started and compiled. Aborting NCCL may take seconds."""
+    return comm._timeout_of(2 if comm.device.platform == "cpu" else 8)
+
+
 PLATFORMS = ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)]

@@ -15,7 +15,7 @@ import pytest
 import jaxcoll
 from jaxcoll import CapacityError, CollectiveTimeoutError, MismatchError, PeerLostError, UsageError
 
-from .forks import PLATFORMS, raises, run
+from .forks import PLATFORMS, raises, run, short_timeout
 
 MISTAKES = {
     "size": ("allgather", MismatchError),
@@ -78,7 +78,7 @@ def play(seed, victim, ending):
     if comm.rank == victim:
         number = signal.SIGKILL if ending == "kill" else signal.SIGSTOP
         threading.Timer(rng.uniform(0.05, 0.1), os.kill, (os.getpid(), number)).start()
-    with comm._timeout_of(2):
+    with short_timeout(comm):
         with raises(PeerLostError if ending == "kill" else CollectiveTimeoutError, None, [victim]):
             while True:
                 call(comm, op, width)

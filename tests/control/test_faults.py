@@ -15,7 +15,7 @@ import pytest
 import jaxcoll
 from jaxcoll import AbortedError, CollectiveTimeoutError, MismatchError, PeerLostError
 
-from .forks import PLATFORMS, raises, run
+from .forks import PLATFORMS, raises, run, short_timeout
 
 pytestmark = pytest.mark.faults
 
@@ -55,7 +55,7 @@ def test_survivors_of_a_kill_raise_and_shrink(platform):
 def frozen():
     comm = jaxcoll.init()
     total(comm)
-    with comm._timeout_of(1):
+    with short_timeout(comm):
         if comm.rank == 1:
             os.kill(os.getpid(), signal.SIGSTOP)
         with raises(CollectiveTimeoutError, r"rank 1: +finished call 1, allreduce int32\[\]", [1]):
@@ -129,7 +129,7 @@ def test_a_forked_child_neither_uses_nor_harms_the_communicator():
 def late():
     records = []
     jaxcoll._log.logger.addFilter(lambda record: records.append(record.getMessage()))
-    comm = jaxcoll.init()
+    comm = jaxcoll.init(timeout=100)
     time.sleep(32 * comm.rank)
     comm.barrier()
     return records

@@ -152,8 +152,8 @@ def from_cupy():
     from cupy.cuda import nccl
 
     world = jaxcoll.init()
-    identity = jaxcoll.replicate(nccl.get_unique_id().hex() if world.rank == 0 else None, world)
-    theirs = nccl.NcclCommunicator(2, bytes.fromhex(identity), 1 - world.rank)
+    identity = jaxcoll.replicate(nccl.get_unique_id() if world.rank == 0 else None, world)
+    theirs = nccl.NcclCommunicator(2, identity, 1 - world.rank)
     with jaxcoll.Communicator.from_cupy(theirs) as comm:
         return comm.rank, comm.transport, jaxcoll.allgather(np.int32(world.rank), comm).tolist()
 

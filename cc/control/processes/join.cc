@@ -10,7 +10,7 @@ namespace jaxcoll::processes {
 namespace {
 
 // The rendezvous keeps the time, as it knows who is missing. This is for when it has stopped.
-constexpr Duration kGrace = 2s;
+constexpr Duration kRendezvousGrace = 2s;
 
 Status Unreachable(const UniqueId& id, const Network::Event& loss) {
   if (loss.acknowledged) {
@@ -28,7 +28,7 @@ Status Unreachable(const UniqueId& id, const Network::Event& loss) {
 Result<std::vector<Contact>> AwaitAdmission(Network& network, const UniqueId& id,
                                             Duration timeout) {
   const auto start = Clock::now();
-  while (Clock::now() - start < timeout + kGrace) {
+  while (Clock::now() - start < timeout + kRendezvousGrace) {
     for (Network::Event& event : network.Poll(100ms)) {
       if (!event.frame) return Unreachable(id, event);
       Frame& frame = *event.frame;
