@@ -1,6 +1,6 @@
 // Random programs of 2 to 8 processes, each with one fault. RUNS and SEED choose which:
 //
-//   RUNS=1000 build/cc-plain/tests/cc/campaign_test
+//   RUNS=1000 tests/cc/run plain campaign_test
 //
 // Ranks are processes, so this program must never start a thread of its own.
 #include <signal.h>
