@@ -52,8 +52,8 @@ def _report(title: str, kernels: list[dict[str, Any]]) -> None:
     )
     print(
         f"{title}: {len(ours)} kernels of jaxcoll, on {len(streams)} streams that compute does not "
-        f"use; they took {sum(k['dur'] for k in ours):.0f} us, and overlapped their device's compute for "
-        f"{shared:.0f} us; first kernel to last {span:.0f} us"
+        f"use. They took {sum(k['dur'] for k in ours):.0f} us, {shared:.0f} us of it beside their "
+        f"own device's compute. First kernel to last: {span:.0f} us."
     )
 
 
@@ -71,7 +71,8 @@ def main() -> None:
         program = sharded(lambda x, w, exchange=exchange: (exchange(x), w @ w @ w), mesh)
         expected = np.asarray(x).reshape(n, n, -1).transpose(1, 0, 2).ravel()
         np.testing.assert_array_equal(program(x, w)[0], expected)
-        _report(title, _kernels(lambda program=program: program(x, w)))
+        # Several runs, so that the GPU is the limit and not the host.
+        _report(title, _kernels(lambda program=program: [program(x, w) for _ in range(10)]))
 
 
 if __name__ == "__main__":

@@ -100,7 +100,11 @@ def _emit_on_mesh(group: MeshGroup, ctx: Any, custom_call: CustomCall) -> Sequen
         members, position = np.zeros(1, np.int64), _jax_compat.mlir.ir_constant(np.uint32(0))
     else:
         members, position = group.members(mesh), _position(ctx)
-    attributes = {"group": group.name, "members": members, "transport": group.transport}
+    attributes: dict[str, Any] = {
+        "group": group.name,
+        "members": members,
+        "transport": group.transport,
+    }
     attributes |= _spanning.attributes(platform)
     if platform == "cuda":
         attributes["uniform"] = int(_uniformity.survey(members.size).uniform)

@@ -17,10 +17,6 @@ struct Rings {
   std::map<std::pair<GroupKey, int>, Ring> all;
 };
 
-void Fail(const Ring::Visit& visit, const Status& cause) {
-  visit.seat->Release(visit.fail_run(cause));
-}
-
 }  // namespace
 
 void SetJoiner(Joiner joiner) {
@@ -53,7 +49,9 @@ void Ring::Submit(Visit visit) {
 void Ring::Cancel(std::span<const std::shared_ptr<Track>> tracks, int64_t run,
                   const Status& cause) {
   std::lock_guard lock(mutex_);
-  for (const std::shared_ptr<Track>& track : tracks) cancelled_.push_back(track->ItemOf(run));
+  if (failed_here_ == run || tracks.empty()) return;
+  for (const std::shared_ptr<Track>& track : tracks)
+    cancelled_.emplace_back(run, track->ItemOf(run));
   cause_ = cause;
   Wake();
 }
@@ -103,6 +101,16 @@ void Ring::ReleaseFailedRuns() {
   for (size_t i = 0; i < visits.size(); ++i) visits[i].seat->Release(causes[i]);
 }
 
+void Ring::Fail(const Visit& visit, const Status& cause) {
+  {
+    // A second notice would reach the others in their next run, and could pass for one of that.
+    std::lock_guard lock(mutex_);
+    failed_here_ = visit.run;
+    std::erase_if(cancelled_, [&](const auto& entry) { return entry.first == visit.run; });
+  }
+  visit.seat->Release(FailRun(visit.run, cause, /*strands_others=*/true));
+}
+
 Result<std::vector<Proposal>> Ring::Post(const Agenda& agenda) {
   if (!communicator_) {
     std::unique_lock lock(Immortal<Rings>().mutex);
@@ -125,7 +133,7 @@ bool Ring::Confer() {
   {
     std::lock_guard lock(mutex_);
     for (const Visit& visit : visits_) agenda.waiting.push_back(visit.track->ItemOf(visit.run));
-    agenda.cancelled = std::exchange(cancelled_, {});
+    for (const auto& [run, item] : std::exchange(cancelled_, {})) agenda.cancelled.push_back(item);
     agenda.cause = std::exchange(cause_, {});
     if (visits_.empty()) {
       agenda.label = std::make_shared<const Label>(Label{"the notice of a failed run", "jaxcoll"});

@@ -48,8 +48,6 @@ class Ring {
     int64_t run;
     Request* request;  // Valid until the seat is released.
     std::shared_ptr<Seat> seat;
-    // Fails the rest of the run, and returns its first cause. The ranks of this group all know.
-    std::function<Status(const Status&)> fail_run;
     std::chrono::steady_clock::time_point since = std::chrono::steady_clock::now();
   };
 
@@ -57,8 +55,6 @@ class Ring {
 
   Ring(GroupKey key, int rank, std::string name)
       : key_(std::move(key)), rank_(rank), name_(std::move(name)) {}
-
-  const GroupKey& key() const { return key_; }
 
   // The seat is released exactly once.
   void Submit(Visit visit);
@@ -74,6 +70,7 @@ class Ring {
   Result<std::vector<Proposal>> Post(const Agenda& agenda);
   std::vector<Visit> Take(std::span<const size_t> indices);
   void ReleaseFailedRuns();
+  void Fail(const Visit& visit, const Status& cause);
 
   const GroupKey key_;
   const int rank_;
@@ -83,8 +80,9 @@ class Ring {
   std::mutex mutex_;
   std::condition_variable changed_;
   bool serving_ = false;
-  std::vector<Visit> visits_;  // Others only append.
-  std::vector<Item> cancelled_;
+  std::vector<Visit> visits_;                        // Others only append.
+  std::vector<std::pair<int64_t, Item>> cancelled_;  // With their run.
+  std::optional<int64_t> failed_here_;  // A run whose failure the whole group has seen.
   Status cause_;
 };
 

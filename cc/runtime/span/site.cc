@@ -29,16 +29,14 @@ class Program {
     tracks_[&ring].push_back(track);
   }
 
-  // Once for each run. The ranks of the group `informed` know already.
-  void Cancel(int64_t run, const Status& cause, const GroupKey* informed) {
+  void Cancel(int64_t run, const Status& cause) {
     std::lock_guard lock(mutex_);
-    if (std::exchange(cancelled_run_, run) == run) return;
     for (const auto& [ring, known] : tracks_) {
       std::vector<std::shared_ptr<Track>> tracks;
       for (const std::weak_ptr<Track>& track : known) {
         if (std::shared_ptr<Track> live = track.lock()) tracks.push_back(std::move(live));
       }
-      if (!informed || ring->key() != *informed) ring->Cancel(tracks, run, cause);
+      ring->Cancel(tracks, run, cause);
     }
   }
 
@@ -48,7 +46,6 @@ class Program {
   std::mutex mutex_;
   std::map<std::string, std::vector<std::weak_ptr<const int64_t>>> numbers_;
   std::map<Ring*, std::vector<std::weak_ptr<Track>>> tracks_;
-  std::optional<int64_t> cancelled_run_;
 };
 
 namespace {
@@ -61,7 +58,7 @@ struct Programs {
     std::lock_guard lock(programs.mutex);
     for (const std::weak_ptr<Program>& known : programs.all) {
       const std::shared_ptr<Program> program = known.lock();
-      if (program && program->current_run == run) program->Cancel(run, cause, nullptr);
+      if (program && program->current_run == run) program->Cancel(run, cause);
     }
   }
 
@@ -137,11 +134,7 @@ bool SpanSite::Enter(int64_t run, int position) const {
 void SpanSite::Submit(int64_t run, int position, Request& request,
                       std::shared_ptr<Seat> seat) const {
   const Place& place = places_.at(position);
-  const auto fail_run = [program = program_, run, ring = place.ring](const Status& cause) {
-    program->Cancel(run, cause, &ring->key());
-    return FailRun(run, cause, /*strands_others=*/true);
-  };
-  place.ring->Submit({place.track, run, &request, std::move(seat), fail_run});
+  place.ring->Submit({place.track, run, &request, std::move(seat)});
 }
 
 }  // namespace jaxcoll::span
