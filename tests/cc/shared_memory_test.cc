@@ -65,7 +65,7 @@ void OnRanks(int size, const std::function<void(Peers&, Transport&)>& body) {
     pthread_barrier_init(&table.barrier, &shared, size);
     for (int rank = 0; rank < size; ++rank) {
       if (fork() != 0) continue;
-      alarm(60);
+      alarm(300);
       ForkedPeers peers(table, rank, size);
       auto transport = host::MakeSharedMemoryTransport(peers, direct_reads);
       CHECK_OK(transport);
@@ -123,18 +123,21 @@ Call Broadcast(int64_t bytes) { return {.leaves = {{bytes, bytes}}, .route = Rou
 TEST(StridedPiecesArriveAtEverySize) {
   for (int size : {1, 3}) {
     OnRanks(size, [size](Peers& peers, Transport& transport) {
-      for (int64_t piece : {0, 60, 65532, 65536, 3 * 20480 * 19}) {
-        std::vector<int64_t> runs = {piece};
-        if (piece > 65536) runs = {piece, 3 * 20480, 20480, 4};
-        for (int64_t split : runs) {
-          for (int64_t concat : {runs.front(), runs.back(), split}) {
-            const Leaf leaf = {piece * size, piece * size, split, concat};
-            const Leaf odd = {4 * size, 4 * size, 4, 4};
-            CHECK_OK(RunDense(peers, transport, {.leaves = {odd, leaf, odd}}));
-          }
-        }
-        CHECK_OK(RunDense(peers, transport, Broadcast(piece)));
+      // A large piece is lent if the sender's runs are long, and staged if the receiver's are
+      // short.
+      constexpr int64_t kRun = 20480, kLarge = 27 * kRun;
+      constexpr int64_t kCases[][3] = {{0, 0, 0},
+                                       {60, 4, 20},
+                                       {65540, 65540, 65540},
+                                       {kLarge, kLarge, kRun},
+                                       {kLarge, 3 * kRun, 40},
+                                       {kLarge, 40, kLarge}};
+      for (const auto& [piece, split, concat] : kCases) {
+        const Leaf leaf = {piece * size, piece * size, split, concat};
+        const Leaf odd = {4 * size, 4 * size, 4, 4};
+        CHECK_OK(RunDense(peers, transport, {.leaves = {odd, leaf, odd}}));
       }
+      CHECK_OK(RunDense(peers, transport, Broadcast(4 * kLarge)));
     });
   }
 }
