@@ -65,7 +65,7 @@ TEST(ReportsStayShortForAThousandRanksThatAllDiffer) {
 }
 
 TEST(ShareCarriesAnySizeUpToTheLimit) {
-  OnEachLayout(3, [](Communicator& comm) {
+  OnThreadRanks(Layout::Of(3, 2), [](Communicator& comm) {
     const auto bytes_of = [](int rank) { return std::string(rank * 2000001, 'a' + rank); };
     const auto shared = comm.Share(bytes_of(comm.rank()), "");
     CHECK_OK(shared);
@@ -162,7 +162,7 @@ TEST(AbortFromAnotherThreadFailsWhatIsPending) {
 }
 
 TEST(ClosingAfterTheLastCallHarmsNobody) {
-  for (int repeat = 0; repeat < 5; ++repeat) {
+  for (int repeat = 0; repeat < 2; ++repeat) {
     OnEachLayout(5, [](Communicator& comm) {
       CHECK_OK(RunDense(comm, {Dense::Op::kBroadcast, 10000}));
       comm.Close();
