@@ -3,8 +3,9 @@
 import functools
 import os
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
 
 import jaxcoll
 
@@ -71,16 +72,18 @@ def _measure(session: Session, suite: str, ops: list[str], size: int, names: lis
         for *_, compiled in programs:
             compiled.exception()
 
-        verdicts: list[tuple[Trial, Future[Any]]] = []
+        results = []
         for workload, name, calls, compiled in programs:
             with session.attempt(suite, workload.name, size, name):
                 run = functools.partial(compiled.result(), *placed[workload])
-                result = run()[0]
+                result = jax.block_until_ready(run())[0]
                 jaxcoll.check()
                 bus_bytes = None if workload is copy else workload.bus_bytes
                 trial = Trial(workload.name, size, name, run, calls, bus_bytes)
-                verdict = pool.submit(workload.verify, result, expected[workload].result())
-                verdicts.append((trial, verdict))
+                results.append((trial, workload, result))
+        # Nor must a copy to the host, for which CUDA may wait until the GPU is idle.
+        verdicts = [(t, pool.submit(w.verify, y, expected[w].result())) for t, w, y in results]
+        results.clear()
         for trial, verdict in verdicts:
             with session.attempt(suite, trial.op, size, trial.contender):
                 verdict.result()

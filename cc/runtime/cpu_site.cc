@@ -13,10 +13,11 @@ void CpuSite::Enter(int64_t run, int position, const std::shared_ptr<CpuSeat>& s
   // Ranks that meet here share one Call, so only their counts can disagree.
   Proposal proposal;
   if (call.counted()) proposal.words = PackCounts(call, seat->request.indices);
+  seat->ParkIfSlow(*pace_);
   Result<std::shared_ptr<Meeting>> arrived = Arrive({&site_, run, position, Arrival::Purpose::kCall,
                                                      /*blocks=*/false, std::move(proposal), seat});
   if (!arrived.ok()) return seat->Release(FailRun(run, arrived.status(), false));
-  if (*arrived == nullptr) return;
+  if (*arrived == nullptr) return seat->Linger();
 
   const auto began = std::chrono::steady_clock::now();
   Meeting& meeting = **arrived;

@@ -1,5 +1,5 @@
-// A mesh call on the CPU devices of one process. No rank blocks, for that would starve XLA's
-// thread pool: the last to arrive judges the call and moves the data for all.
+// A mesh call on the CPU devices of one process. No rank blocks for long, for that would starve
+// XLA's thread pool: the last to arrive judges the call and moves the data for all.
 #pragma once
 
 #include <memory>
@@ -14,7 +14,7 @@
 
 namespace jaxcoll {
 
-struct CpuSeat : Seat {
+struct CpuSeat : ParkingSeat {
   Request request;  // Its buffers stay valid until the seat is released.
 };
 

@@ -16,6 +16,10 @@ using namespace std::chrono_literals;
 
 // About the cost of waking a thread.
 constexpr auto kQuick = 25us;
+// A parked rank may hold up the very call that its peers are waiting at.
+constexpr auto kLongestPark = 1ms;
+// Parked ranks are not timed, so a site gets another try after this many rounds.
+constexpr int kSlowRounds = 32;
 
 // Seats that one thread is working through.
 struct Batch {
@@ -93,7 +97,7 @@ void Work(std::vector<std::shared_ptr<Seat>> seats, std::shared_ptr<Pace> pace) 
       seat->Release({});
       const Clock::time_point now = Clock::now();
       if (now - std::exchange(mine.since, now) > kQuick) {
-        batch.pace->slow_rounds.store(1, std::memory_order_relaxed);
+        batch.pace->slow_rounds.store(kSlowRounds, std::memory_order_relaxed);
       }
     }
     Immortal<Rescuer>().Remove(batch);
@@ -103,6 +107,28 @@ void Work(std::vector<std::shared_ptr<Seat>> seats, std::shared_ptr<Pace> pace) 
 
 }  // namespace
 
+void ParkingSeat::ParkIfSlow(const Pace& pace) {
+  parks_ = !shift && pace.slow_rounds.load(std::memory_order_relaxed) > 0;
+}
+
+void ParkingSeat::Linger() {
+  if (!parks_) return;
+  std::unique_lock lock(mutex_);
+  released_.wait_for(lock, kLongestPark, [this] { return gone_; });
+  gone_ = true;
+}
+
+bool ParkingSeat::ReleaseIfParked() {
+  if (!parks_) return false;
+  {
+    std::lock_guard lock(mutex_);
+    if (std::exchange(gone_, true)) return false;
+    Release({});
+  }
+  released_.notify_one();
+  return true;
+}
+
 void Resume(std::vector<std::shared_ptr<Seat>> seats, int own, const std::shared_ptr<Pace>& pace,
             Workers& workers, Clock::time_point began) {
   if (shift) shift->since += Clock::now() - began;
@@ -110,15 +136,19 @@ void Resume(std::vector<std::shared_ptr<Seat>> seats, int own, const std::shared
     workers.Schedule([some = std::move(some), pace]() mutable { Work(std::move(some), pace); });
   };
   const int slow_rounds = pace->slow_rounds.load(std::memory_order_relaxed);
-  if (slow_rounds == 0 && seats.size() > 1) {
+  const std::shared_ptr<Seat> mine = std::move(seats[own]);
+  std::erase_if(seats, [](const std::shared_ptr<Seat>& seat) {
+    return !seat || static_cast<ParkingSeat&>(*seat).ReleaseIfParked();
+  });
+  if (slow_rounds == 0 && !seats.empty()) {
+    seats.push_back(mine);
     return shift ? shift->Add(std::move(seats), pace) : schedule(std::move(seats));
   }
-  pace->slow_rounds.store(std::max(slow_rounds - 1, 0), std::memory_order_relaxed);
-  for (int rank = 0; rank < std::ssize(seats); ++rank) {
-    if (rank != own) schedule({seats[rank]});
-  }
+  pace->slow_rounds.store(seats.empty() ? std::max(slow_rounds - 1, 0) : 0,
+                          std::memory_order_relaxed);
+  for (std::shared_ptr<Seat>& seat : seats) schedule({std::move(seat)});
   // Its handler has not returned, so this runs nothing.
-  seats[own]->Release({});
+  mine->Release({});
 }
 
 }  // namespace jaxcoll

@@ -11,7 +11,9 @@
 
 #include <atomic>
 #include <chrono>
+#include <condition_variable>
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "control/mesh/meeting.h"
@@ -22,11 +24,29 @@ namespace jaxcoll {
 // What a site has learned. Any thread.
 struct Pace {
   // For how many more executions each rank gets its own thread. Publishes only its own value.
-  std::atomic<int> slow_rounds = 2;
+  std::atomic<int> slow_rounds = 1;
 };
 
-// For the last rank to arrive, from its handler: releases all `seats` with success. `own` is its
-// rank, and `began` is when it began to work for the group.
+// A rank that may wait in its handler for a moment. Where each rank needs a thread of its own
+// anyway, keeping the one that it has saves a hand-over.
+class ParkingSeat : public Seat {
+ public:
+  // For the rank's handler: the first before it arrives, and the second before it returns.
+  void ParkIfSlow(const Pace& pace);
+  void Linger();
+
+  // Any thread. Releases the rank with success, if it is still in its handler.
+  bool ReleaseIfParked();
+
+ private:
+  bool parks_ = false;  // Published by the rank's arrival.
+  std::mutex mutex_;
+  std::condition_variable released_;
+  bool gone_ = false;
+};
+
+// For the last rank to arrive, from its handler: releases all `seats`, which are ParkingSeats, with
+// success. `own` is its rank, and `began` is when it began to work for the group.
 void Resume(std::vector<std::shared_ptr<Seat>> seats, int own, const std::shared_ptr<Pace>& pace,
             Workers& workers, std::chrono::steady_clock::time_point began);
 
