@@ -169,7 +169,7 @@ def test_calls_show_by_name_in_the_profiler(tmp_path):
 
 def holdings():
     gc.collect()
-    time.sleep(0.2)  # A rendezvous ends a moment after its ranks have joined.
+    time.sleep(1.5)  # Background threads end a moment after their work.
     with open("/proc/self/statm") as statm:
         resident = int(statm.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
     return np.array(
