@@ -10,7 +10,7 @@ using Bytes = long long;
 
 constexpr int kWarp = 32;
 // What a warp moves in one step: a few 16-byte loads for each lane, all in flight at once.
-constexpr int kLoadsInFlight = 8;
+constexpr int kLoadsInFlight = 4;
 constexpr Bytes kTileBytes = kWarp * kLoadsInFlight * 16;
 
 constexpr Bytes Tiles(Bytes bytes) { return (bytes + kTileBytes - 1) / kTileBytes; }

@@ -123,7 +123,7 @@ __forceinline__ void CopyTile(Strided source, Strided destination, Bytes positio
   uint4* const to = reinterpret_cast<uint4*>(destination.base + position) + Lane();
   uint4 values[kLoadsInFlight];
 #pragma unroll
-  for (int i = 0; i < kLoadsInFlight; ++i) values[i] = __ldcs(from + i * kWarp);
+  for (int i = 0; i < kLoadsInFlight; ++i) values[i] = __ldcg(from + i * kWarp);
 #pragma unroll
   for (int i = 0; i < kLoadsInFlight; ++i) __stcg(to + i * kWarp, values[i]);
 }

@@ -117,8 +117,9 @@ Status Launcher::Launch(const Request& request, const Address& address) const {
   std::ranges::copy(request.tallies, common.tallies);
 
   // Devices that share a GPU wait for each other on it, so all their kernels must fit at once.
+  // An even number of blocks measures faster.
   const int sharing = (request.devices + gpus_ - 1) / gpus_;
-  const int max_blocks = std::clamp(multiprocessors_ / sharing, 1, kMaxBlocks);
+  const int max_blocks = std::clamp(multiprocessors_ / sharing / 2 * 2, 1, kMaxBlocks);
   void* const* kernels = kernels_[call.counted() ? 2 : call.reduction != Reduction::kNone];
   size_t first = 0;
   do {
