@@ -24,7 +24,7 @@ constexpr int64_t kMaxRingBytes = 1 << 20;
 constexpr int64_t kStepBytes = 64 << 10;  // The reader starts on one while the next is written.
 constexpr int64_t kMinLoanBytes = 64 << 10;
 constexpr int kMaxRanks = 4096;
-constexpr auto kSpinTime = 3us;     // A peer that is running answers a small call within this.
+constexpr auto kSpinTime = 3us;  // A peer that is running answers a small call within this.
 // The peers have agreed on the call, so they are at work. One read of a loan takes less than this.
 constexpr auto kYieldTime = 1ms;
 
