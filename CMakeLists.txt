@@ -28,13 +28,24 @@ foreach(name IN LISTS kernel_sources ITEMS core/kinds.h core/row_rules.h cuda/ar
 endforeach()
 file(CONFIGURE OUTPUT embedded/kernel_sources.inc CONTENT "@embedded@" @ONLY)
 
+# Most of the time goes into the standard headers, so each folder is compiled as one unit. Its files
+# must therefore not reuse each other's private names.
+function(add_folders target)
+  add_library(${target} STATIC ${ARGN})
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  foreach(source IN LISTS ARGN)
+    file(RELATIVE_PATH path ${PROJECT_SOURCE_DIR}/cc ${source})
+    get_filename_component(folder ${path} DIRECTORY)
+    string(MAKE_C_IDENTIFIER ${folder} group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 # Everything that knows neither XLA nor Python.
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS
      cc/core/*.cc cc/control/*.cc cc/cuda/*.cc cc/runtime/*.cc cc/transport/*.cc)
-add_library(jaxcoll STATIC ${library_sources})
-target_include_directories(jaxcoll PUBLIC cc)
-set_source_files_properties(cc/cuda/compiler.cc PROPERTIES
-                            INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR}/embedded)
+add_folders(jaxcoll ${library_sources})
+target_include_directories(jaxcoll PUBLIC cc PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded)
 target_compile_options(jaxcoll PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(jaxcoll PUBLIC Threads::Threads ${CMAKE_DL_LIBS} rt)
 
@@ -51,7 +62,7 @@ if(JAXCOLL_PYTHON)
   list(GET jaxlib 1 jaxlib_version)
 
   file(GLOB handler_sources CONFIGURE_DEPENDS cc/ffi/*.cc)
-  add_library(jaxcoll_ffi STATIC ${handler_sources})
+  add_folders(jaxcoll_ffi ${handler_sources})
   target_include_directories(jaxcoll_ffi SYSTEM PRIVATE ${jaxlib_folder}/include)
   target_compile_options(jaxcoll_ffi PRIVATE -Wall)
   target_link_libraries(jaxcoll_ffi PUBLIC jaxcoll)

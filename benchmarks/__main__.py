@@ -17,6 +17,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 import jaxcoll
+from jaxcoll._placement import usable_gpus
 
 from . import (
     commands,
@@ -112,20 +113,26 @@ def _tables(rows: list[Row]) -> str:
     )
 
 
+def _describe(mesh: Mesh) -> str:
+    device = mesh.devices.flat[0]
+    if device.platform == "cpu":
+        return f"{mesh.size} CPU devices on {len(os.sched_getaffinity(0))} cores"
+    cards = len(usable_gpus())
+    if 0 < cards < mesh.size:
+        return f"{cards} x {device.device_kind}, shown as {mesh.size} devices"
+    return f"{mesh.size} x {device.device_kind}"
+
+
 def _measure(args: argparse.Namespace) -> tuple[dict[str, Any], list[Row]]:
     mesh = _mesh(args.devices)
-    device, cores = mesh.devices.flat[0], len(os.sched_getaffinity(0))
-    kind = (
-        f"CPU devices on {cores} cores" if device.platform == "cpu" else f"x {device.device_kind}"
-    )
     machine = {
-        "devices": f"{mesh.size} {kind}",
+        "devices": _describe(mesh),
         "jax": jax.__version__,
         "command": " ".join(["python -m benchmarks", *sys.argv[1:]]),
     }
     print(f"{machine['devices']}, jax {machine['jax']}", flush=True)
     jaxcoll.configure(timeout=args.patience / 4)
-    names = args.contenders or contenders.DEFAULTS[device.platform]
+    names = args.contenders or contenders.DEFAULTS[mesh.devices.flat[0].platform]
     session = Session(mesh, args.ops, args.sizes, names, args.rounds, args.patience)
     for name in [name for name in SUITES if name in (args.suites or SUITES)]:
         shown, start = len(session.rows), time.perf_counter()

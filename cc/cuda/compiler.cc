@@ -35,7 +35,7 @@ struct Nvrtc {
   std::string description;
 };
 
-Result<Nvrtc> Load() {
+Result<Nvrtc> LoadNvrtc() {
   const std::string names[] = {"libnvrtc.so.13", "libnvrtc.so.12"};
   const Result<Library> library = Library::Open("NVRTC", names);
   if (!library.ok()) return Status(Code::kFailed, library.status().message() + kInstall);
@@ -64,7 +64,7 @@ Result<Nvrtc> Load() {
 
 const Result<Nvrtc>& Loaded() {
   struct Once {
-    Result<Nvrtc> nvrtc = Load();
+    Result<Nvrtc> nvrtc = LoadNvrtc();
   };
   return Immortal<Once>().nvrtc;
 }

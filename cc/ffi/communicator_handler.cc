@@ -31,8 +31,8 @@ size_t CountTokens(const xf::RemainingArgs& operands) {
 }
 
 template <bool kGpu>
-xf::Error Execute(void* stream, State<CommunicatorSite<kGpu>>* state, int32_t ordinal,
-                  xf::Dictionary, xf::RemainingArgs operands, xf::RemainingRets results) {
+xf::Error Serve(void* stream, State<CommunicatorSite<kGpu>>* state, int32_t ordinal, xf::Dictionary,
+                xf::RemainingArgs operands, xf::RemainingRets results) {
   return ToError(Guarded([&]() -> Status {
     const auto& [call, serial] = *state->value;
     const Communicator::Handle communicator = Communicator::Find(serial);
@@ -50,13 +50,13 @@ xf::Error Execute(void* stream, State<CommunicatorSite<kGpu>>* state, int32_t or
   }));
 }
 
-xf::Error ExecuteOnCpu(State<CommunicatorSite<false>>* state, int32_t ordinal,
-                       xf::Dictionary attributes, xf::RemainingArgs operands,
-                       xf::RemainingRets results) {
-  return Execute<false>(nullptr, state, ordinal, attributes, operands, results);
+xf::Error ServeOnCpu(State<CommunicatorSite<false>>* state, int32_t ordinal,
+                     xf::Dictionary attributes, xf::RemainingArgs operands,
+                     xf::RemainingRets results) {
+  return Serve<false>(nullptr, state, ordinal, attributes, operands, results);
 }
 
-XLA_FFI_DEFINE_HANDLER(kExecuteOnCpu, ExecuteOnCpu,
+XLA_FFI_DEFINE_HANDLER(kServeOnCpu, ServeOnCpu,
                        xf::Ffi::Bind()
                            .Ctx<xf::State<State<CommunicatorSite<false>>>>()
                            .Ctx<xf::DeviceOrdinal>()
@@ -64,7 +64,7 @@ XLA_FFI_DEFINE_HANDLER(kExecuteOnCpu, ExecuteOnCpu,
                            .RemainingArgs()
                            .RemainingRets());
 
-XLA_FFI_DEFINE_HANDLER(kExecuteOnGpu, Execute<true>,
+XLA_FFI_DEFINE_HANDLER(kServeOnGpu, Serve<true>,
                        xf::Ffi::Bind()
                            .Ctx<xf::PlatformStream<void*>>()
                            .Ctx<xf::State<State<CommunicatorSite<true>>>>()
@@ -76,8 +76,8 @@ XLA_FFI_DEFINE_HANDLER(kExecuteOnGpu, Execute<true>,
 }  // namespace
 
 std::vector<Target> CommunicatorTargets() {
-  return {MakeTarget<CommunicatorSite<false>, MakeSite<false>>(kTarget, "cpu", kExecuteOnCpu),
-          MakeTarget<CommunicatorSite<true>, MakeSite<true>>(kTarget, "CUDA", kExecuteOnGpu)};
+  return {MakeTarget<CommunicatorSite<false>, MakeSite<false>>(kTarget, "cpu", kServeOnCpu),
+          MakeTarget<CommunicatorSite<true>, MakeSite<true>>(kTarget, "CUDA", kServeOnGpu)};
 }
 
 }  // namespace jaxcoll::ffi

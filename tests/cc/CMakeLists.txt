@@ -13,10 +13,6 @@ set(standard <algorithm> <atomic> <chrono> <functional> <map> <memory> <mutex> <
 target_precompile_headers(jaxcoll PRIVATE ${standard})
 target_precompile_headers(test_helpers PRIVATE ${standard})
 target_compile_options(jaxcoll PUBLIC -g1)
-# These share many templates, so one unit compiles several times as fast.
-file(GLOB processes ${PROJECT_SOURCE_DIR}/cc/control/processes/*.cc)
-set_source_files_properties(${processes} TARGET_DIRECTORY jaxcoll PROPERTIES UNITY_GROUP processes)
-set_target_properties(jaxcoll PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 
 foreach(source ${tests})
   get_filename_component(name ${source} NAME_WE)
