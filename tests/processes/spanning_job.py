@@ -141,6 +141,18 @@ def skipped_call_is_never_matched_with_the_next_run():
     expect(run(3 * X, everyone), 3 * (X + X.sum(0)))
 
 
+def different_calls_are_found_before_the_timeout():
+    def diverge(x, odd):
+        return x + lax.cond(
+            odd, lambda: jaxcoll.broadcast(x, "i"), lambda: jaxcoll.allreduce(x, "i")
+        )
+
+    run = program(diverge)
+    with pytest.raises(jaxcoll.MismatchError, match="none can go on"), jaxcoll.typed_errors():
+        run(X, np.arange(N) == N - 1)
+    expect(run(X, np.ones(N, bool)), X + X[0])
+
+
 def lost_process_is_named():
     run = program(lambda x: jaxcoll.allgather(x, "i"))
     expect(run(X), [X] * N)
@@ -160,6 +172,7 @@ for check in [
     overflow_raises_everywhere,
     failure_releases_other_groups,
     skipped_call_is_never_matched_with_the_next_run,
+    different_calls_are_found_before_the_timeout,
     lost_process_is_named,
 ]:
     check()

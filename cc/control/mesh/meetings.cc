@@ -1,7 +1,5 @@
 #include "control/mesh/meetings.h"
 
-#include <time.h>
-
 #include <algorithm>
 #include <deque>
 #include <map>
@@ -9,6 +7,7 @@
 #include <tuple>
 
 #include "control/interrupt.h"
+#include "control/mesh/idle.h"
 #include "control/mesh/stalls.h"
 #include "control/ticker.h"
 #include "core/immortal.h"
@@ -26,33 +25,6 @@ using namespace std::chrono_literals;
 constexpr auto kTick = 50ms;
 constexpr auto kWarnAfter = 30s;
 constexpr size_t kFailedRuns = 256;
-
-// Tells a process whose threads all wait from one that computes. For one thread.
-class IdleMeter {
- public:
-  void Reset() { ticks_ = 0; }
-
-  // Called each tick. True once the other threads have used next to no CPU for 2 s. It counts
-  // ticks, so that time spent stopped in a debugger does not pass for idleness.
-  bool Tick() {
-    const Seconds used = CpuTime(CLOCK_PROCESS_CPUTIME_ID) - CpuTime(CLOCK_THREAD_CPUTIME_ID);
-    if (ticks_ == 0 || used - start_ > 25ms) {
-      start_ = used;
-      ticks_ = 0;
-    }
-    return ++ticks_ * kTick >= 2s;
-  }
-
- private:
-  static Seconds CpuTime(clockid_t clock) {
-    timespec time = {};
-    clock_gettime(clock, &time);
-    return Seconds(time.tv_sec + time.tv_nsec * 1e-9);
-  }
-
-  int ticks_ = 0;
-  Seconds start_;
-};
 
 class Meetings {
  public:
@@ -179,7 +151,6 @@ std::vector<std::pair<int64_t, Status>> Meetings::FindStalls() {
   }
   if (open.empty()) return {};
 
-  // A CPU device that waits at one call may still be computing its way to another.
   const bool idle = idle_.Tick();
   std::ranges::copy_if(open, std::back_inserter(unable),
                        [&](const Meeting* meeting) { return meeting->blocks || idle; });

@@ -68,8 +68,11 @@ void Ring::Serve() {
     lock.unlock();
     if (Confer()) {
       pause = 0us;
+      stalled_ = false;
+      idle_.Reset();
       continue;
     }
+    stalled_ = idle_.Tick();
     // Another rank may reach one of our calls at any moment, and only a round can tell.
     pause = std::min<std::chrono::microseconds>(2 * pause + 20us, 2ms);
     lock.lock();
@@ -129,7 +132,7 @@ Result<std::vector<Proposal>> Ring::Post(const Agenda& agenda) {
 }
 
 bool Ring::Confer() {
-  Agenda agenda = {.blocks = key_.gpu};
+  Agenda agenda = {.blocks = key_.gpu || stalled_};
   {
     std::lock_guard lock(mutex_);
     for (const Visit& visit : visits_) agenda.waiting.push_back(visit.track->ItemOf(visit.run));

@@ -11,6 +11,7 @@
 #include <string>
 #include <vector>
 
+#include "control/mesh/idle.h"
 #include "control/mesh/meeting.h"
 #include "runtime/communicator.h"
 #include "runtime/span/agenda.h"
@@ -75,7 +76,10 @@ class Ring {
   const GroupKey key_;
   const int rank_;
   const std::string name_;
-  Communicator::Handle communicator_;  // The thread's own.
+  // The thread's own.
+  Communicator::Handle communicator_;
+  IdleMeter idle_;
+  bool stalled_ = false;
 
   std::mutex mutex_;
   std::condition_variable changed_;
