@@ -133,10 +133,10 @@ def test_survivors_that_shrink_may_finish(run, script):
         comm.barrier()
     except jaxcoll.PeerLostError:
         comm = comm.shrink()
-    time.sleep(2.5)
+    time.sleep(5.5)
     print(jaxcoll.allreduce(rank + 1, comm))
     """
-    status, out, err = run("-n", "3", "--grace", "2", script(body))
+    status, out, err = run("-n", "3", "--grace", "5", script(body))
     assert (status, sorted(out.splitlines())) == (0, ["[0] 4", "[2] 4"]), err
     assert "rank 1 was killed by signal 9 (Killed), and the others went on without it" in err
 
