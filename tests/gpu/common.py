@@ -1,20 +1,7 @@
-import contextlib
-
 import jax
 from jax import P
 
-import jaxcoll
-
 AXIS = "devices"
-
-
-@contextlib.contextmanager
-def configured(**settings):
-    previous = jaxcoll.configure(**settings)
-    try:
-        yield
-    finally:
-        jaxcoll.configure(**previous)
 
 
 def sharded(function, mesh):

@@ -12,8 +12,9 @@ from jax import lax
 from jax.experimental import compute_on
 
 import jaxcoll
+from mesh.programs import settings
 
-from .common import AXIS, configured, sharded
+from .common import AXIS, sharded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.devices(4)]
 
@@ -29,7 +30,7 @@ def exchanges(x, times=7):
 
 @pytest.fixture
 def captured():
-    with configured(transport="direct", command_buffers="on"):
+    with settings(transport="direct", command_buffers="on"):
         yield
 
 
@@ -77,7 +78,7 @@ def test_captured_wait_for_a_rank_that_skips_times_out(mesh, captured):
     run = sharded(lambda x, skips: lax.cond(skips, lambda: x, lambda: exchanges(x, 1)), mesh)
     nobody = np.zeros(4, bool)
     run(X, nobody).block_until_ready()
-    with configured(timeout=0.5):
+    with settings(timeout=0.5):
         result = np.asarray(run(X, RANK_2))
         with pytest.raises(jaxcoll.CollectiveTimeoutError, match="alltoall") as caught:
             jaxcoll.check()
@@ -93,7 +94,7 @@ def test_more_leaves_than_one_launch_holds(mesh, transport):
         return jnp.concatenate(jaxcoll.alltoall(leaves, AXIS, 0, 0), axis=1)
 
     expected = np.concatenate([X[..., : 1 + i % 6] + i for i in range(131)], axis=2)
-    with configured(transport=transport):
+    with settings(transport=transport):
         np.testing.assert_array_equal(sharded(many, mesh)(X), expected.transpose(1, 0, 2))
 
 
@@ -107,7 +108,7 @@ def test_calls_on_a_stream_of_their_own_keep_their_order(mesh, transport):
         )
         return aside(x) + exchanges(2 * x, 3)
 
-    with configured(transport=transport):
+    with settings(transport=transport):
         run = sharded(overlapped, mesh)
         for _ in range(20):
             np.testing.assert_array_equal(run(X), X.sum(0) + 2 * X.transpose(1, 0, 2))
@@ -123,13 +124,13 @@ def test_ranks_that_ran_ahead_name_the_one_that_is_late(mesh, transport):
         x = jax.pure_callback(nap, jax.typeof(x), exchanges(x, 1), seconds)
         return exchanges(x, 2)
 
-    with configured(transport=transport):
+    with settings(transport=transport):
         run, nobody = sharded(steps, mesh), np.zeros(4, np.float32)
         assert "uniform = 1" in run.lower(X, nobody).as_text()
         run(X, nobody).block_until_ready()
         np.testing.assert_array_equal(run(X, nobody + 0.2 * RANK_2), X.transpose(1, 0, 2))
         raises = pytest.raises(jaxcoll.CollectiveTimeoutError)
-        with configured(timeout=1), raises as caught, jaxcoll.typed_errors():
+        with settings(timeout=1), raises as caught, jaxcoll.typed_errors():
             run(X, nobody + 2.5 * RANK_2).block_until_ready()
         assert caught.value.ranks == (2,)
         with jaxcoll.typed_errors():
@@ -146,20 +147,20 @@ def test_calls_left_by_a_foreign_error_are_not_matched_with_later_ones(mesh, tra
     def steps(x, fails):
         return exchanges(jax.pure_callback(refuse, jax.typeof(x), exchanges(x, 1), fails), 2)
 
-    with configured(transport=transport, timeout=2):
+    with settings(transport=transport, timeout=2):
         run, nobody = sharded(steps, mesh), np.zeros(4, bool)
         run(X, nobody).block_until_ready()
         with pytest.raises(Exception, match="not ours"):
             run(X, RANK_2).block_until_ready()
         with contextlib.suppress(jaxcoll.CollectiveError), jaxcoll.typed_errors():
             np.testing.assert_array_equal(run(2 * X, nobody), 2 * X.transpose(1, 0, 2))
-        with configured(timeout=20):
+        with settings(timeout=20):
             np.testing.assert_array_equal(run(3 * X, nobody), 3 * X.transpose(1, 0, 2))
 
 
 def test_auto_logs_which_transport_won_a_large_call(mesh, caplog):
     x = np.ones((4, 3 << 20), np.int32) * np.arange(4, dtype=np.int32)[:, None]
-    with configured(transport="auto"), caplog.at_level(logging.DEBUG, "jaxcoll"):
+    with settings(transport="auto"), caplog.at_level(logging.DEBUG, "jaxcoll"):
         result = sharded(lambda x: jaxcoll.reduce(x, AXIS, op="max"), mesh)(x)
         np.testing.assert_array_equal(np.ptp(result, axis=1), 0)
         np.testing.assert_array_equal(result[:, 0], [3, 0, 0, 0])

@@ -7,8 +7,9 @@ import pytest
 from jax import lax
 
 import jaxcoll
+from mesh.programs import settings
 
-from .common import AXIS, configured, sharded
+from .common import AXIS, sharded
 
 WIDTH = 67  # Rows are not a multiple of 16 bytes, so runs begin at every alignment.
 MOST_ROWS = 128  # For a pair.
@@ -78,6 +79,6 @@ def test_every_result_is_right(mesh, command_buffers, calls):
 
         return jnp.stack(lax.fori_loop(0, steps, step, (0, 0)))
 
-    with configured(transport="direct", command_buffers=command_buffers), jaxcoll.typed_errors():
+    with settings(transport="direct", command_buffers=command_buffers), jaxcoll.typed_errors():
         result = jax.device_get(sharded(soak, mesh)(np.full(n, calls // (5 * ROUNDS))))
     np.testing.assert_array_equal(result, [[0, calls]] * n)
