@@ -26,6 +26,17 @@ def _exchange(x: jax.Array) -> jax.Array:
     return jaxcoll.alltoall(x, AXIS, 0, 0, tiled=True)
 
 
+def _products(w: jax.Array) -> jax.Array:
+    for _ in range(4):
+        w = w @ w
+    return w
+
+
+def _on_stream(function: Callable[..., Any], stream: str) -> Callable[..., Any]:
+    device = jax.memory.Space.Device
+    return compute_on(function, compute_type=f"gpu_stream:{stream}", out_memory_spaces=device)
+
+
 def _kernels(run: Callable[[], Any]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, create_perfetto_trace=True):
@@ -62,15 +73,18 @@ def main() -> None:
         sys.exit("This needs GPUs.")
     mesh = jax.sharding.Mesh(np.array(jax.devices()), (AXIS,))
     n, placement = mesh.size, jax.NamedSharding(mesh, jax.P(AXIS))
-    x = jax.device_put(np.arange(n * n << 22, dtype=np.int32), placement)
-    w = jax.device_put(jnp.ones((n * 4096, 4096), jnp.bfloat16), placement)
-    aside = compute_on(
-        _exchange, compute_type="gpu_stream:collective", out_memory_spaces=jax.memory.Space.Device
-    )
-    for title, exchange in [("in line", _exchange), ("on its own stream", aside)]:
-        program = sharded(lambda x, w, exchange=exchange: (exchange(x), w @ w @ w), mesh)
+    x = jax.device_put(np.arange(n * n << 24, dtype=np.int32), placement)
+    w = jax.device_put(np.zeros((n * 4096, 4096), jnp.bfloat16), placement)
+    aside = _on_stream(_exchange, "collective")
+    for title, exchange, compute in [
+        ("in line", _exchange, _products),
+        ("on its own stream", aside, _products),
+        ("the compute on another too", aside, _on_stream(_products, "1")),
+    ]:
+        program = sharded(lambda x, w, f=exchange, g=compute: (f(x), g(w)), mesh)
         expected = np.asarray(x).reshape(n, n, -1).transpose(1, 0, 2).ravel()
         np.testing.assert_array_equal(program(x, w)[0], expected)
+        jax.block_until_ready(program(x, w))  # A program's first two runs are slower.
         # Several runs, so that the GPU is the limit and not the host.
         _report(title, _kernels(lambda program=program: [program(x, w) for _ in range(10)]))
 
