@@ -14,7 +14,7 @@
 #include "cuda/compiler.h"
 #include "ffi/targets.h"
 #include "runtime/communicator.h"
-#include "runtime/gpu_site.h"
+#include "runtime/gpu_team.h"
 #include "runtime/process_transport.h"
 #include "runtime/span/site.h"
 #include "transport/mpi/job.h"
@@ -84,6 +84,7 @@ nb::list Targets() {
 
 nb::list HistoryEntries() {
   constexpr const char* kStates[] = {"waiting", "done", "failed"};
+  GpuTeam::ReadTrails();
   nb::list entries;
   for (const std::shared_ptr<History>& history : History::All()) {
     for (const History::Entry& entry : history->Entries()) {
@@ -99,7 +100,7 @@ nb::list HistoryEntries() {
 std::vector<std::string> Failures() {
   nb::gil_scoped_release release;
   Communicator::InspectAll();
-  CollectGpuFaults();
+  GpuTeam::TakeFaults(NoteFailure);
   return TakeFailures();
 }
 
@@ -211,6 +212,7 @@ NB_MODULE(_core, module) {
   module.def("begin_program", span::BeginProgram);
   module.def("direct_serves", DirectServes);
   module.def("describe_nccl", [] { return Blocking(nccl::Load); });
+  module.def("nccl_table", [] { return reinterpret_cast<uintptr_t>(&nccl::api()); });
   module.def("describe_nvrtc", [] { return Blocking(cuda::DescribeCompiler); });
   module.def("compile_kernels", [](const std::string& file, int architecture) {
     return ToBytes(*Blocking([&] { return cuda::Compile(file, architecture); }));

@@ -102,6 +102,28 @@ const char* CountedFault(const Call& call) {
   return nullptr;
 }
 
+const char* TokensFault(const Call& call) {
+  constexpr int64_t kMaxChoices = 32, kMaxPlaces = 0x7fffffff;
+  const auto [step, count, choices, capacity, weighted] = call.tokens;
+  if (choices < 1 || choices > kMaxChoices || count < 1 || count > kMaxPlaces / choices ||
+      capacity < 1 || capacity > kMaxPlaces / call.size) {
+    return "its number of tokens, choices or rows is out of range";
+  }
+  if (call.leaves.size() != 1) return "it does not have one operand of rows";
+  const Leaf& leaf = call.leaves[0];
+  if (leaf.element < Element::kF16 || leaf.element > Element::kF32 || leaf.row_bytes < 1 ||
+      leaf.row_bytes > kMaxPlaces || leaf.row_bytes % 16) {
+    return "its rows are not whole vectors of floats";
+  }
+  const bool spreads = step == TokenStep::kSpread;
+  const bool fits =
+      IsProduct(leaf.input_bytes, spreads ? count : capacity, leaf.row_bytes) &&
+      (step == TokenStep::kScore
+           ? IsProduct(leaf.output_bytes, count * choices, sizeof(float))
+           : IsProduct(leaf.output_bytes, spreads ? capacity : count, leaf.row_bytes));
+  return fits ? nullptr : "a buffer does not hold its rows";
+}
+
 const char* MessagesFault(const Call& call) {
   int64_t next_leaf = 0;
   for (const std::vector<Message>* messages : {&call.sends, &call.recvs}) {
@@ -124,6 +146,7 @@ const char* Fault(const Call& call) {
     if (leaf.input_bytes < 0 || leaf.output_bytes < 0) return "a size is negative";
   }
   if (call.counted()) return CountedFault(call);
+  if (call.pattern == Pattern::kTokens) return TokensFault(call);
   return call.pattern == Pattern::kDense ? DenseFault(call) : MessagesFault(call);
 }
 

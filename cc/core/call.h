@@ -25,7 +25,7 @@ struct Leaf {
   int64_t concat_bytes = 0;
   Element element = Element::kBytes;
 
-  // kRows and kSlices.
+  // kRows, kSlices and kTokens.
   int64_t row_bytes = 0;
 
   // Output that no piece covers gets this value, repeated to 16 bytes. A run to fill always
@@ -41,6 +41,20 @@ struct Message {
   int first_leaf = 0;
   int leaves = 0;
   std::string description;  // "float32[2,3] tag=0". Both ends must give the same.
+};
+
+// The shape of a kTokens call, which has one leaf.
+struct Tokens {
+  TokenStep step = TokenStep::kSpread;
+  int64_t count = 0;
+  int64_t choices = 0;    // For each token.
+  int64_t capacity = 0;   // The rows of each rank.
+  bool weighted = false;  // If not, every weight is 1.
+
+  // The size of its second operand: the float32 weights, or the tokens for kScore.
+  int64_t FactorBytes(const Leaf& leaf) const {
+    return count * (step == TokenStep::kScore ? leaf.row_bytes : weighted * choices * 4);
+  }
 };
 
 // How a call reads in errors and in the history.
@@ -77,6 +91,8 @@ struct Call {
   // If not empty, a rank whose first send count is negative raises this on every rank, even with
   // `drops`. Its first send offset holds the value at fault.
   std::string alarm;
+
+  Tokens tokens;
 
   // kMessages.
   std::vector<Message> sends;

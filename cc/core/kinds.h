@@ -11,6 +11,15 @@ enum class Pattern {
   kRows,      // One run of rows for each pair, counted at run time.
   kSlices,    // Several runs for each pair, placed by the sender in an output that is kept.
   kMessages,  // Whole leaves between the ranks that are named. The others take no part.
+  kTokens,    // Rows to and from the places that a table names. Only `direct` serves it.
+};
+
+// A kTokens call joins each token of a rank with a few rows on any ranks, each with a weight. It
+// computes one of the three from the other two.
+enum class TokenStep {
+  kSpread,   // A row is its token times the weight.
+  kCollect,  // A token is the weighted sum of its rows.
+  kScore,    // A weight is the inner product of its row and its token.
 };
 
 // Which pairs of a kDense call carry a piece. A rank that receives none gets zeros.

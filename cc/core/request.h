@@ -27,6 +27,13 @@ struct Request {
   std::array<uint32_t*, kIndexSlots> tallies = {};
 
   // GPU only.
+  TokenOperands tokens = {};
+  // A later call of the run will meet the other ranks, and fails the run unless they have all
+  // launched this one. So if this one is aborted, its results need not show it.
+  bool covered = false;
+  // Its program is new, so libraries may still set things up, with calls that wait for a running
+  // kernel of this process. No rank may go on until all have launched it.
+  bool settling = false;
   void* stream = nullptr;
   int devices = 1;               // How many the program runs on.
   std::span<std::byte> scratch;  // Staging for a transport that cannot move strided pieces.

@@ -26,6 +26,16 @@ struct IndexArray {
   }
 };
 
+// What a kTokens call takes besides its leaf.
+struct TokenOperands {
+  // For each token and choice, `rank * capacity + row`. Any other value joins no row.
+  const int* places;
+  // How many of this rank's rows are some token's. If that is negative it raises the call's alarm,
+  // and a second integer holds the value at fault.
+  const int* used;
+  const void* factor;  // See Tokens::FactorBytes.
+};
+
 struct RowRun {
   Rows offset;
   Rows rows;

@@ -43,11 +43,12 @@ Status Load() {
   JAXCOLL_BIND(ThreadExchangeStreamCaptureMode, "");
   JAXCOLL_BIND(EventCreate, "");
   JAXCOLL_BIND(EventDestroy, "_v2");
+  JAXCOLL_BIND(EventQuery, "");
   JAXCOLL_BIND(EventRecord, "");
   JAXCOLL_BIND(ModuleLoadData, "");
   JAXCOLL_BIND(ModuleGetFunction, "");
   JAXCOLL_BIND(ModuleGetGlobal, "_v2");
-  JAXCOLL_BIND(LaunchKernel, "");
+  JAXCOLL_BIND(LaunchKernelEx, "");
 #undef JAXCOLL_BIND
   if (!missing.empty()) {
     return Status(Code::kFailed,

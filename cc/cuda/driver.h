@@ -14,6 +14,18 @@ using Stream = void*;
 
 constexpr int kNotReady = 600;
 
+// CUlaunchAttribute and CUlaunchConfig.
+struct LaunchAttribute {
+  int id;
+  alignas(8) int value[16];
+};
+struct LaunchConfig {
+  unsigned blocks[3], threads[3], shared_bytes;
+  Stream stream;
+  const LaunchAttribute* attributes;
+  unsigned attribute_count;
+};
+
 // Each function returns a CUresult. Device addresses are passed as pointers.
 struct Driver {
   int (*Init)(unsigned flags);
@@ -41,13 +53,12 @@ struct Driver {
   int (*ThreadExchangeStreamCaptureMode)(int* mode);
   int (*EventCreate)(void** event, unsigned flags);
   int (*EventDestroy)(void* event);
+  int (*EventQuery)(void* event);
   int (*EventRecord)(void* event, Stream stream);
   int (*ModuleLoadData)(void** module, const void* image);
   int (*ModuleGetFunction)(void** function, void* module, const char* name);
   int (*ModuleGetGlobal)(void** address, size_t* bytes, void* module, const char* name);
-  int (*LaunchKernel)(void* function, unsigned blocks, unsigned, unsigned, unsigned threads,
-                      unsigned, unsigned, unsigned shared_bytes, Stream stream, void** arguments,
-                      void** extra);
+  int (*LaunchKernelEx)(const LaunchConfig* config, void* function, void** arguments, void** extra);
 };
 
 Status LoadDriver();

@@ -19,6 +19,7 @@ class Gpu {
   Context context() const { return context_; }
   int device() const { return device_; }
   int multiprocessors() const { return multiprocessors_; }
+  bool launches_early() const { return architecture_ >= 90; }
 
   // Compiles and loads `file` on first use. Loading waits for the GPU's running kernels, so ask
   // for every kernel before launching one that waits for a peer.
@@ -37,10 +38,16 @@ class Gpu {
   std::map<std::string, void*> modules_;
 };
 
+// An `early` kernel may start before the one ahead of it has ended, and must wait for that itself.
+// Only for a GPU that `launches_early`.
 template <typename Arguments>
-Status Launch(void* kernel, int blocks, int threads, Stream stream, const Arguments& arguments) {
+Status Launch(void* kernel, unsigned blocks, unsigned threads, Stream stream,
+              const Arguments& arguments, bool early = false) {
+  static constexpr LaunchAttribute kProgrammaticStreamSerialization = {6, {1}};
+  const LaunchConfig config = {
+      {blocks, 1, 1}, {threads, 1, 1}, 0, stream, &kProgrammaticStreamSerialization, early};
   void* pointers[] = {const_cast<Arguments*>(&arguments)};
-  JAXCOLL_CUDA(LaunchKernel, kernel, blocks, 1, 1, threads, 1, 1, 0, stream, pointers, nullptr);
+  JAXCOLL_CUDA(LaunchKernelEx, &config, kernel, pointers, nullptr);
   return {};
 }
 

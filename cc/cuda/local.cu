@@ -13,13 +13,11 @@ extern "C" __global__ void __launch_bounds__(kMoveThreads)
   Share share = {(blockIdx.x * kMoveThreads + threadIdx.x) / kWarp,
                  static_cast<int>(gridDim.x * kMoveThreads / kWarp)};
   const Bytes bytes = Lane() < arguments.count ? arguments.moves[Lane()].bytes : 0;
-  share.Take(bytes, [&](int lane, Bytes position, int tile_bytes) {
-    const Move& move = arguments.moves[lane];
-    if (move.from.base) {
-      CopyTile(move.from, move.to, position, tile_bytes);
-    } else {
+  share.Take(bytes, [&](int lane) {
+    return [&move = arguments.moves[lane]](Bytes position, int tile_bytes) {
+      if (move.from.base) return CopyTile(move.from, move.to, position, tile_bytes);
       FillTile(move.to.base + position, tile_bytes, move.fill);
-    }
+    };
   });
 }
 

@@ -19,15 +19,26 @@ __forceinline__ T* FromLane(T* pointer, int lane) {
   return reinterpret_cast<T*>(FromLane(reinterpret_cast<Bytes>(pointer), lane));
 }
 
+// Calls `visit(position, bytes)` for every `stride`-th tile of a run, and returns the one after.
+template <typename Visit>
+__forceinline__ Bytes ForTiles(Bytes bytes, Bytes tile, int stride, Visit visit) {
+  Bytes position = tile * kTileBytes;
+#pragma unroll 1
+  for (; position < bytes; position += stride * kTileBytes) {
+    visit(position, static_cast<int>(min(bytes - position, kTileBytes)));
+  }
+  return position / kTileBytes;
+}
+
 // A warp's share of a series of tiles: every `stride`-th, from `next`.
 struct Share {
   Bytes next;
   int stride;
 
-  // Each lane brings one run of `bytes`. Calls `visit(lane, position, bytes)` for this warp's
-  // tiles.
-  template <typename Visit>
-  __forceinline__ void Take(Bytes bytes, Visit visit) {
+  // Each lane brings one run of `bytes`. For each run that this warp has tiles in, `begin(lane)`
+  // returns a function, which is called with the position and the bytes of each such tile.
+  template <typename Begin>
+  __forceinline__ void Take(Bytes bytes, Begin begin) {
     const Bytes tiles = Tiles(bytes);
     Bytes end = tiles;
     for (int distance = 1; distance < kWarp; distance *= 2) {
@@ -35,10 +46,10 @@ struct Share {
       if (Lane() >= distance) end += before;
     }
     const Bytes total = FromLane(end, kWarp - 1);
-    for (; next < total; next += stride) {
+    while (next < total) {
       const int lane = __popc(__ballot_sync(kAllLanes, end <= next));
-      const Bytes position = (next - FromLane(end - tiles, lane)) * kTileBytes;
-      visit(lane, position, static_cast<int>(min(FromLane(bytes, lane) - position, kTileBytes)));
+      const Bytes first = FromLane(end - tiles, lane);
+      next = first + ForTiles(FromLane(bytes, lane), next - first, stride, begin(lane));
     }
     next -= total;
   }
@@ -128,6 +139,11 @@ __forceinline__ void CopyTile(Strided source, Strided destination, Bytes positio
   for (int i = 0; i < kLoadsInFlight; ++i) __stcg(to + i * kWarp, values[i]);
 }
 
+// For ForTiles.
+__forceinline__ auto Copier(Strided source, Strided destination) {
+  return [=](Bytes position, int bytes) { CopyTile(source, destination, position, bytes); };
+}
+
 // Elements are aligned to their size, so an address says which byte of the value belongs there.
 __forceinline__ void FillTile(char* destination, int bytes, FillValue fill) {
   const int head = min(bytes, static_cast<int>(-LowBits(destination) % 16));
@@ -144,8 +160,10 @@ __forceinline__ void FillTile(char* destination, int bytes, FillValue fill) {
 
 // Each lane brings one run to fill.
 __forceinline__ void FillRuns(Share& share, char* start, Bytes bytes, FillValue fill) {
-  share.Take(bytes, [&](int lane, Bytes position, int tile_bytes) {
-    FillTile(FromLane(start, lane) + position, tile_bytes, fill);
+  share.Take(bytes, [&](int lane) {
+    return [=, run = FromLane(start, lane)](Bytes position, int tile_bytes) {
+      FillTile(run + position, tile_bytes, fill);
+    };
   });
 }
 

@@ -147,6 +147,19 @@ class Frame {
   std::pair<const char*, size_t> last_;
 };
 
+Status DecodeTokens(const Call& call, Frame& frame, Request& request) {
+  const auto take = [&]<typename T>(int64_t bytes, const T*& pointer) -> Status {
+    const std::optional<AnyBuffer> buffer = frame.Operand();
+    if (!buffer || SizeBytes(*buffer) != bytes) return frame.Unfit(call, Cat(bytes, " bytes"));
+    pointer = static_cast<const T*>(buffer->untyped_data());
+    return {};
+  };
+  const int64_t factor_bytes = call.tokens.FactorBytes(call.leaves[0]);
+  JAXCOLL_TRY(take(call.tokens.count * call.tokens.choices * sizeof(int), request.tokens.places));
+  JAXCOLL_TRY(take(2 * sizeof(int), request.tokens.used));
+  return factor_bytes ? take(factor_bytes, request.tokens.factor) : Status();
+}
+
 }  // namespace
 
 void Attributes::Reject(std::string_view name) {
@@ -181,12 +194,12 @@ std::span<const int64_t> Attributes::Integers(std::string_view name) {
   return {};
 }
 
-Result<Call> DecodeCall(Attributes& attributes) {
+Result<Call> DecodeCall(Attributes& attributes, Pattern last) {
   Call call;
   call.label = std::make_shared<const Label>(
       Label{attributes.Text("description"), attributes.Text("source")});
   call.header.meaning = attributes.Integer("meaning");
-  call.pattern = DecodeEnum(attributes, "pattern", Pattern::kMessages);
+  call.pattern = DecodeEnum(attributes, "pattern", last);
   call.size = attributes.Choice("size", INT_MAX);
   call.leaves = DecodeLeaves(attributes);
   if (call.pattern == Pattern::kDense) {
@@ -202,6 +215,11 @@ Result<Call> DecodeCall(Attributes& attributes) {
     if (attributes.Has("alarm")) call.alarm = attributes.Text("alarm");
     const int64_t indices = attributes.Choice("indices", (1 << kIndexSlots) - 1);
     for (int slot = 0; slot < kIndexSlots; ++slot) call.has_index[slot] = indices >> slot & 1;
+  } else if (call.pattern == Pattern::kTokens) {
+    call.tokens = {DecodeEnum(attributes, "step", TokenStep::kScore), attributes.Integer("tokens"),
+                   attributes.Integer("choices"), attributes.Integer("capacity"),
+                   attributes.Choice("weighted", 1) != 0};
+    if (attributes.Has("alarm")) call.alarm = attributes.Text("alarm");
   } else {
     DecodeMessages(attributes, call);
   }
@@ -233,9 +251,11 @@ Status DecodeRequest(const Call& call, const xla::ffi::RemainingArgs& operands,
       JAXCOLL_TRY(take(frame.Operand(), leaf.input_bytes, leaf.element, request.inputs[i]));
     }
     if (!messages || i >= first_received) {
-      JAXCOLL_TRY(take(frame.Result(), leaf.output_bytes, leaf.element, request.outputs[i]));
+      const Element element = call.tokens.step == TokenStep::kScore ? Element::kF32 : leaf.element;
+      JAXCOLL_TRY(take(frame.Result(), leaf.output_bytes, element, request.outputs[i]));
     }
   }
+  if (call.pattern == Pattern::kTokens) return DecodeTokens(call, frame, request);
 
   for (int slot = 0; call.counted() && slot < kIndexSlots; ++slot) {
     if (call.has_index[slot]) {

@@ -34,8 +34,8 @@ class Attributes {
   Status status_;
 };
 
-// The sealed call.
-Result<Call> DecodeCall(Attributes& attributes);
+// The sealed call, whose pattern is at most `last`.
+Result<Call> DecodeCall(Attributes& attributes, Pattern last = Pattern::kMessages);
 
 // Fills in the buffers of `request`, after checking their sizes and dtypes against `call`. They
 // begin at operand and result `first`. Operands past the call's own are left to the caller.

@@ -6,9 +6,9 @@ namespace jaxcoll::ffi {
 
 namespace xf = xla::ffi;
 
-Result<Site> DecodeSite(Attributes& attributes) {
+Result<Site> DecodeSite(Attributes& attributes, Pattern last) {
   Site site;
-  JAXCOLL_ASSIGN(site.call, DecodeCall(attributes));
+  JAXCOLL_ASSIGN(site.call, DecodeCall(attributes, last));
   if (site.call.pattern == Pattern::kMessages) attributes.Reject("pattern");
   const std::string name = attributes.Text("group");
   const std::span<const int64_t> members = attributes.Integers("members");
@@ -22,6 +22,7 @@ Result<std::unique_ptr<span::SpanSite>> DecodeSpan(Attributes& attributes, const
   const std::span<const int64_t> devices = attributes.Integers("devices");
   const std::span<const int64_t> processes = attributes.Integers("processes");
   if (devices.empty()) return std::unique_ptr<span::SpanSite>();
+  if (site.call.pattern == Pattern::kTokens) attributes.Reject("pattern");
   const span::SpanSite::Placement placement = {gpu,
                                                attributes.Text("transport"),
                                                attributes.Integer("program"),

@@ -8,7 +8,8 @@
 
 namespace jaxcoll::ffi {
 
-Result<Site> DecodeSite(Attributes& attributes);
+// `last` is as for DecodeCall.
+Result<Site> DecodeSite(Attributes& attributes, Pattern last = Pattern::kMessages);
 
 // A site of kind T, and what it needs if its mesh spans processes.
 template <typename T>

@@ -14,7 +14,7 @@ Result<std::unique_ptr<GpuSite>> MakeGpuSite(Attributes& attributes) {
     attributes.Reject("transport");
   }
   const bool uniform = attributes.Has("uniform") && attributes.Choice("uniform", 1);
-  JAXCOLL_ASSIGN(Site site, DecodeSite(attributes));
+  JAXCOLL_ASSIGN(Site site, DecodeSite(attributes, Pattern::kTokens));
   return std::make_unique<GpuSite>(std::move(site), std::move(transport), uniform);
 }
 
@@ -26,7 +26,7 @@ Result<std::unique_ptr<MeshSite<GpuSite>>> MakeMeshSite(Attributes& attributes) 
 }
 
 Result<std::unique_ptr<CapturedSite>> MakeCapturedSite(Attributes& attributes) {
-  JAXCOLL_ASSIGN(Site site, DecodeSite(attributes));
+  JAXCOLL_ASSIGN(Site site, DecodeSite(attributes, Pattern::kTokens));
   return std::make_unique<CapturedSite>(std::move(site));
 }
 

@@ -51,50 +51,70 @@ Status GpuSite::WithTeam(const Execution& execution, Body body) {
   lock.unlock();
 
   MeshBoard board(site_, execution.run, device.position);
-  const bool is_first = !device.team || device.team->retired();
-  if (is_first) {
+  if (!device.team || device.team->retired()) {
     const Result<GpuTeam*> team = GpuTeam::Join(board, execution.ordinal,
                                                 {board.group().name, transport_, execution.stream,
                                                  execution.position, site_.partition->positions()});
     if (!team.ok()) return board.Fail(team.status());
     device.team = *team;
+    device.run_length = std::make_shared<int64_t>();
+    device.age = std::make_shared<Age>();
     lock.lock();
     devices_[execution.ordinal] = device;
     lock.unlock();
   }
 
   if (device.team->Suspect(board.rank())) {
-    const std::vector<Status> faults = GpuTeam::TakeFaults();
-    for (size_t i = 1; i < faults.size(); ++i) NoteFailure(faults[i]);
-    if (!faults.empty()) return board.Fail(faults[0]);
+    Status first;
+    GpuTeam::TakeFaults([&](const Status& fault) {
+      if (!first.ok()) return NoteFailure(fault);
+      first = board.Fail(fault);
+    });
+    JAXCOLL_TRY(first);
   }
   GpuTeam::Member& member = device.team->member(board.rank());
   if (direct::DirectTransport* direct = member.transport.direct())
     direct->SetTimeout(MeshTimeout() + kHostGoesFirstSeconds);
-  const Status status = body(board, *device.team, is_first);
+  const Status status = body(board, device);
   return status.ok() ? status : board.Fail(status);
 }
 
 Status GpuSite::Execute(const Execution& execution, Request& request) {
-  return WithTeam(execution, [&](MeshBoard& board, GpuTeam& team, bool is_first) {
+  return WithTeam(execution, [&](MeshBoard& board, const Device& device) {
     const Call& call = site_.call;
+    GpuTeam& team = *device.team;
     request.rank = board.rank();
     request.devices = site_.partition->positions();
     GpuTeam::Member& member = team.member(request.rank);
     std::lock_guard lock(member.mutex);
-    if (team.retired()) {
-      return Status(Code::kAborted, Cat("the GPU work of ", board.group().name, " was aborted."));
+    const bool is_direct = member.transport.direct();
+    if (call.pattern == Pattern::kTokens && !is_direct) {
+      return Status(Code::kUsage, Cat("'", call.label->description,
+                                      "' was compiled for the direct transport, which cannot serve "
+                                      "these GPUs. Set JAXCOLL_TRANSPORT=nccl."));
     }
+    const bool begins = member.run != execution.run;
+    request.settling = device.age->Settling(execution.run);
+    request.covered = uniform_ && !is_direct && !begins && member.run_length.Continues();
+    // Before looking whether the team is retired: Retire makes these steps in the other order.
+    if (request.covered) member.covering_run = execution.run;
     const bool runs_ahead =
-        uniform_ && !is_first && member.run == execution.run &&
+        uniform_ && !request.settling && !begins && (is_direct || request.covered) &&
         (!call.counted() || (call.drops && member.transport.PlansOnDevice(call)));
+    // A meeting would take a rank that is several calls behind for one that has made them.
+    if (!runs_ahead && !begins && member.ran_ahead) team.AwaitLaggards(request.rank);
+    if (team.retired()) return team.end();
     board.CompareCalls(member.calls);
     Outcome outcome = runs_ahead ? RunAhead(request, board, member.transport)
                                  : Perform(request, board, member.transport);
     if (outcome.status.ok()) {
+      // Only now, so that all ranks keep the same records.
+      if (begins) member.run_length.Begin(device.run_length);
       member.run = execution.run;
-      member.label = call.label;
-      ++member.calls;
+      device.age->Count(execution.run);
+      member.ran_ahead = runs_ahead;
+      member.Count(call.label);
+      if (!is_direct && !request.covered) member.covering_run = GpuTeam::kNoRun;
       return outcome.status;
     }
     if (board.out_of_step()) {
@@ -107,19 +127,21 @@ Status GpuSite::Execute(const Execution& execution, Request& request) {
     if (outcome.usable || !(board.met() || runs_ahead)) return outcome.status;
     // Fail first, so that the other ranks raise this cause and not the abort.
     const Status cause = board.Fail(outcome.status);
-    team.Retire();
+    team.Retire(cause);
     return cause;
   });
 }
 
 Status GpuSite::Bind(const Execution& execution, uint32_t* binding) {
-  return WithTeam(execution, [&](MeshBoard& board, GpuTeam& team, bool) -> Status {
+  return WithTeam(execution, [&](MeshBoard& board, const Device& device) -> Status {
+    GpuTeam& team = *device.team;
     direct::DirectTransport* const direct = team.member(board.rank()).transport.direct();
     if (!direct) {
       return Status(Code::kUsage,
                     "command_buffers needs the direct transport, which cannot serve these GPUs. "
                     "Turn it off; JAXCOLL_LOG=debug gives the reason.");
     }
+    if (board.rank() == 0) team.trail().Follow(direct->signals(), *board.group().history);
     return direct->WriteCapturedBinding(binding, execution.stream);
   });
 }
@@ -139,10 +161,6 @@ Status CapturedSite::Launch(Request& request, const uint32_t* binding) const {
   JAXCOLL_TRY(launcher.status());
   request.devices = site_.partition->positions();
   return (*launcher)->Launch(request, {.binding_index = binding, .tag = tag_.value()});
-}
-
-void CollectGpuFaults() {
-  for (const Status& fault : GpuTeam::TakeFaults()) NoteFailure(fault);
 }
 
 }  // namespace jaxcoll

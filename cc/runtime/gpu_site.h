@@ -9,7 +9,7 @@
 #include "core/spin.h"
 #include "runtime/gpu_team.h"
 #include "runtime/mesh_board.h"
-#include "transport/direct/faults.h"
+#include "transport/direct/tag.h"
 
 namespace jaxcoll {
 
@@ -42,12 +42,27 @@ class GpuSite {
   Status Bind(const Execution& execution, uint32_t* binding);
 
  private:
+  // The runs in which the site's call has been launched, which are the same for all its ranks.
+  class Age {
+   public:
+    // XLA makes its graphs and streams in a program's first two runs.
+    bool Settling(int64_t run) const { return runs_ + (run != last_) <= 2; }
+    void Count(int64_t run) { runs_ += std::exchange(last_, run) != run; }
+
+   private:
+    int64_t runs_ = 0;
+    int64_t last_ = GpuTeam::kNoRun;
+  };
+
   struct Device {
     int position = -1;
     GpuTeam* team = nullptr;
+    // These last as long as the team serves, and its member's mutex guards them.
+    RunLength::Record run_length;
+    std::shared_ptr<Age> age;
   };
 
-  // Calls `body(board, team, is_first)` for this device, with the team set up and healthy.
+  // Calls `body(board, device)` for this device, with the team set up and healthy.
   template <typename Body>
   Status WithTeam(const Execution& execution, Body body);
 
@@ -73,8 +88,5 @@ class CapturedSite {
   const Site site_;
   const direct::Tag tag_;
 };
-
-// Notes the faults of queued GPU work among the process's failures.
-void CollectGpuFaults();
 
 }  // namespace jaxcoll

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <list>
 #include <map>
+#include <thread>
 
 #include "control/interrupt.h"
 #include "control/mesh/meetings.h"
 #include "control/ticker.h"
+#include "core/factions.h"
 #include "core/immortal.h"
 #include "core/log.h"
 #include "core/text.h"
@@ -23,29 +25,34 @@ class GpuTeams {
   GpuTeam& Find(const Key& key, const std::string& name) {
     std::lock_guard lock(mutex_);
     GpuTeam*& team = current_[key];
+    if (team) team->trail_.Read();
     if (!team || team->retired()) team = &all_.emplace_back(name, std::ssize(key.second));
     watchdog_.Poke();
     return *team;
   }
 
-  std::vector<Status> TakeFaults() {
+  void TakeFaults(const std::function<void(const Status&)>& report) {
     std::lock_guard lock(mutex_);
-    std::vector<Status> faults;
     for (const auto& [key, team] : current_) {
       if (team->retired()) continue;
       team->Inspect();
       if (team->fault_.ok()) continue;
-      faults.push_back(team->fault_);
-      team->Retire();
+      report(team->fault_);
+      team->Retire(team->fault_);
     }
     untaken_faults = false;
-    return faults;
+  }
+
+  void ReadTrails() {
+    std::lock_guard lock(mutex_);
+    for (const auto& [key, team] : current_) team->trail_.Read();
   }
 
   std::atomic<bool> untaken_faults = false;  // Publishes only its own value.
 
  private:
   bool Watch() {
+    ReadTrails();
     std::lock_guard lock(mutex_);
     for (const auto& [key, team] : current_) {
       if (team->retired()) continue;
@@ -80,30 +87,73 @@ Result<GpuTeam*> GpuTeam::Join(Peers& peers, int ordinal,
   std::lock_guard lock(member.mutex);
   if (member.open) return team;
   if (Status opened = member.transport.Open(peers, options); !opened.ok()) {
-    team->Retire();
+    team->Retire(opened);
     return opened;
   }
   member.open = true;
   return team;
 }
 
-std::vector<Status> GpuTeam::TakeFaults() { return Immortal<GpuTeams>().TakeFaults(); }
+void GpuTeam::TakeFaults(const std::function<void(const Status&)>& report) {
+  Immortal<GpuTeams>().TakeFaults(report);
+}
+
+void GpuTeam::ReadTrails() { Immortal<GpuTeams>().ReadTrails(); }
+
+void GpuTeam::Member::Count(const std::shared_ptr<const Label>& label) {
+  run_length.Count();
+  std::lock_guard lock(label_lock_);
+  label_ = label;
+  ++calls;
+}
+
+std::string GpuTeam::Member::DescribeLastCall() {
+  std::lock_guard lock(label_lock_);
+  if (!label_) return "has queued no call";
+  return Cat("has queued ", calls.load(), " calls, the last ", label_->description, " (",
+             label_->source, ")");
+}
+
+std::string GpuTeam::ListLastCalls() {
+  std::vector<std::string> texts;
+  for (Member& member : members_) texts.push_back(member.DescribeLastCall());
+  return ListByRank(texts);
+}
 
 bool GpuTeam::Suspect(int rank) {
   direct::DirectTransport* const direct = members_[rank].transport.direct();
   return Immortal<GpuTeams>().untaken_faults || (direct && !direct->Poll().ok());
 }
 
-void GpuTeam::Retire() {
-  if (retired_.exchange(true)) return;
-  for (Member& member : members_) {
-    if (member.open) member.transport.Abort();
-  }
+void GpuTeam::AwaitLaggards(int rank) {
+  const auto caught_up = [&](const Member& member) { return member.calls >= members_[rank].calls; };
+  const auto over = [&] { return retired() || std::ranges::all_of(members_, caught_up); };
+  const auto deadline = std::chrono::steady_clock::now() + 2ms;
+  SpinUntil([&] { return over() || std::chrono::steady_clock::now() > deadline; });
+  while (!over()) std::this_thread::sleep_for(100us);
+}
+
+void GpuTeam::Retire(const Status& cause) {
+  std::call_once(retiring_, [&] {
+    end_ = cause;
+    retired_ = true;
+    // Such a run must not go on with a new team, as if its covered calls had been made.
+    for (Member& member : members_) {
+      const int64_t run = member.covering_run;
+      if (run != kNoRun) (void)FailRun(run, cause, /*strands_others=*/false);
+    }
+    for (Member& member : members_) {
+      if (member.open) member.transport.Abort();
+    }
+  });
 }
 
 void GpuTeam::Fail(const Status& cause) {
   if (!fault_.ok()) return;
-  fault_ = Status(cause.code(), Cat("earlier GPU work on ", name_, " failed: ", cause.message()),
+  const bool lists = cause.code() == Code::kTimeout && members_[0].calls;
+  fault_ = Status(cause.code(),
+                  Cat("earlier GPU work on ", name_, " failed: ", cause.message(),
+                      lists ? "\nOutside command buffers:\n" + ListLastCalls() : ""),
                   cause.ranks());
   Log(Level::kError, fault_.ToString());
   for (Member& member : members_) {
@@ -140,25 +190,24 @@ void GpuTeam::WatchLaggards() {
     late.push_back(rank);
   }
   if (slowest->calls != calls || !slowest->run) return;
-  if (!RunFailure(*slowest->run).ok()) return Retire();
+  if (const Status failure = RunFailure(*slowest->run); !failure.ok()) return Retire(failure);
   if (!interrupted && !overdue && (waited < 30s || lag_->warned)) return;
-  const std::string absence =
-      Cat("on ", name_, ", ", NameRanks(late), late.size() == 1 ? " has" : " have",
-          " not arrived at the call after ", slowest->label->description, " (",
-          slowest->label->source, ")");
+  const std::string absence = Cat("on ", name_, ", ", NameRanks(late),
+                                  late.size() == 1 ? " has" : " have", " not made the next call");
+  const std::string calls_so_far = ListLastCalls();
   if (!interrupted && !overdue) {
     lag_->warned = true;
-    return Log(Level::kWarning, absence + " after 30 s.");
+    return Log(Level::kWarning, Cat(absence, " after 30 s.\n", calls_so_far));
   }
   const Status cause =
-      interrupted ? Status(Code::kAborted, Cat("Ctrl-C ended the wait: ", absence, "."), late)
-                  : Status(Code::kTimeout,
-                           Cat(absence, " within ", MeshTimeout(),
-                               " s. If the rank is only slow, "
-                               "raise the timeout with jaxcoll.configure."),
-                           late);
-  (void)FailRun(*slowest->run, cause, /*strands_others=*/true);
-  Retire();
+      interrupted
+          ? Status(Code::kAborted, Cat("Ctrl-C ended the wait: ", absence, ".\n", calls_so_far),
+                   late)
+          : Status(Code::kTimeout,
+                   Cat(absence, " within ", MeshTimeout(), " s.\n", calls_so_far,
+                       "If the rank is only slow, raise the timeout with jaxcoll.configure."),
+                   late);
+  Retire(FailRun(*slowest->run, cause, /*strands_others=*/true));
 }
 
 void GpuTeam::WatchWaits() {

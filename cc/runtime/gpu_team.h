@@ -3,12 +3,16 @@
 
 #include <atomic>
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
 #include <vector>
 
+#include "core/spin.h"
+#include "runtime/gpu_trail.h"
 #include "runtime/gpu_transport.h"
+#include "runtime/run_length.h"
 
 namespace jaxcoll {
 
@@ -16,34 +20,56 @@ namespace jaxcoll {
 // Any thread may call it.
 class GpuTeam {
  public:
+  static constexpr int64_t kNoRun = INT64_MIN;
+
   struct Member {
     std::mutex mutex;  // Held for a whole call, so that all ranks launch in one order.
     MeshGpuTransport transport;
     std::atomic<bool> open = false;  // Publishes the transport.
 
-    // Guarded by the mutex: the run of its last call, and that call.
+    // Guarded by the mutex: the run of its last call, and whether that call met no one.
     std::optional<int64_t> run;
-    std::shared_ptr<const Label> label;
-    // Changed under the mutex. Publishes only its own value.
+    bool ran_ahead = false;
+    RunLength run_length;
+    // Changed under the mutex. Each publishes only its own value.
     std::atomic<int64_t> calls = 0;
+    std::atomic<int64_t> covering_run =
+        kNoRun;  // The run that still owes `Request::covered` calls.
+
+    // Needs the mutex.
+    void Count(const std::shared_ptr<const Label>& label);
+    std::string DescribeLastCall();
+
+   private:
+    SpinLock label_lock_;  // A rank may hold the mutex for as long as it waits.
+    std::shared_ptr<const Label> label_;
   };
 
   // All ranks call it, and get the same verdict. `ordinal` is XLA's for the rank's device.
   static Result<GpuTeam*> Join(Peers& peers, int ordinal, const MeshGpuTransport::Options& options);
 
-  // Retires every team whose queued work has failed, and returns one cause for each.
-  static std::vector<Status> TakeFaults();
+  // Retires every team whose queued work has failed, after passing its cause to `report`.
+  static void TakeFaults(const std::function<void(const Status&)>& report);
+
+  // Brings every team's captured calls into the histories.
+  static void ReadTrails();
 
   GpuTeam(std::string name, int size) : name_(std::move(name)), members_(size) {}
 
   Member& member(int rank) { return members_[rank]; }
+  GpuTrail& trail() { return trail_; }
 
   // Cheap. Whether TakeFaults may have something for the rank's next call to raise.
   bool Suspect(int rank);
 
+  // Waits until all ranks have queued as many calls as `rank`, or the team is retired.
+  void AwaitLaggards(int rank);
+
   // A retired team's work is aborted, and the group's next call joins a new one.
-  void Retire();
-  bool retired() const { return retired_.load(std::memory_order_acquire); }
+  void Retire(const Status& cause);
+  bool retired() const { return retired_; }
+  // Only of a retired team.
+  const Status& end() const { return end_; }
 
  private:
   friend class GpuTeams;
@@ -53,10 +79,14 @@ class GpuTeam {
   void Fail(const Status& cause);
   void WatchWaits();
   void WatchLaggards();
+  std::string ListLastCalls();
 
   const std::string name_;
   std::vector<Member> members_;
-  std::atomic<bool> retired_ = false;  // Publishes only its own value.
+  GpuTrail trail_;
+  std::once_flag retiring_;
+  Status end_;
+  std::atomic<bool> retired_ = false;  // Publishes `end_`.
   Status fault_;
   std::optional<std::chrono::steady_clock::time_point> waiting_since_;
   bool warned_ = false;

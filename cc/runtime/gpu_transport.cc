@@ -40,8 +40,8 @@ Result<double> Time(Transport& transport, const Request& request, const Plan& pl
     JAXCOLL_CUDA(StreamSynchronize, request.stream);
     return {};
   };
-  JAXCOLL_TRY(run(1));
-  JAXCOLL_TRY(peers.Share({}).status());
+  JAXCOLL_TRY(peers.Share({}, transport.Run(request, plan, peers)).status());
+  JAXCOLL_TRY(peers.Share({}, run(0)).status());
   const auto start = std::chrono::steady_clock::now();
   JAXCOLL_TRY(run(kTimedRuns));
   const std::chrono::nanoseconds mine = std::chrono::steady_clock::now() - start;
@@ -149,15 +149,22 @@ Result<std::vector<int64_t>> MeshGpuTransport::ReadCounts(const Request& request
   return local_->ReadCounts(request);
 }
 
-Status MeshGpuTransport::Run(const Request& request, const Plan& plan, Peers& peers) {
-  if (!direct()) return nccl_owner_->Run(request, plan, peers);
+Result<Transport*> MeshGpuTransport::Choose(const Request& request, const Plan& plan,
+                                            Peers& peers) {
+  if (!direct()) return nccl_owner_.get();
   const std::optional<Class> contested = Contested(*request.call);
-  if (!contested) return direct_->Run(request, plan, peers);
+  if (!contested) return direct();
   Transport*& winner = winners_[*contested];
   if (!winner) {
     JAXCOLL_ASSIGN(winner, Race(request, plan, peers));
   }
-  return winner->Run(request, plan, peers);
+  return winner;
+}
+
+Status MeshGpuTransport::Run(const Request& request, const Plan& plan, Peers& peers) {
+  JAXCOLL_ASSIGN(Transport* const chosen, Choose(request, plan, peers));
+  const Status launched = chosen->Run(request, plan, peers);
+  return request.settling ? peers.Share({}, launched).status() : launched;
 }
 
 Status MeshGpuTransport::Poll() {

@@ -51,6 +51,7 @@ class MeshGpuTransport final : public Transport {
   Status OpenDirect(Peers& peers, const Options& options);
   Status OpenNccl(Peers& peers);
   std::optional<Class> Contested(const Call& call) const;
+  Result<Transport*> Choose(const Request& request, const Plan& plan, Peers& peers);
   Result<Transport*> Race(const Request& request, const Plan& plan, Peers& peers);
 
   std::string group_;

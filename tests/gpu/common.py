@@ -1,7 +1,18 @@
 import jax
+import numpy as np
 from jax import P
 
+import jaxcoll
+
 AXIS = "devices"
+X = np.arange(4 * 4 * 6, dtype=np.float32).reshape(4, 4, 6)
+RANK_2 = np.arange(4) == 2
+
+
+def exchanges(x, times=7):
+    for _ in range(times):
+        x = jaxcoll.alltoall(x, AXIS, 0, 0)
+    return x
 
 
 def sharded(function, mesh):

@@ -55,6 +55,24 @@ ALLTOALLV = {
     "leaves": leaf(16, 16, concat=0, row_bytes=4),
 }
 
+
+def spread_to(place):
+    return lambda x: [x, jnp.full(1, place(lax.axis_index("devices"))), jnp.ones(2, np.int32)]
+
+
+# One token, which goes to the first of the other rank's two rows. Only GPUs serve it.
+SPREAD = {
+    "operands": spread_to(lambda rank: 2 - 2 * rank),
+    "results": [floats(8)],
+    "pattern": 4,
+    "step": 0,
+    "tokens": 1,
+    "choices": 1,
+    "capacity": 2,
+    "weighted": 0,
+    "leaves": leaf(16, 32, concat=0, element=FLOAT32, row_bytes=16),
+}
+
 LIES = {
     "short operand": ALLGATHER | {"operands": lambda x: [x[:3]]},
     "short result": ALLGATHER | {"results": [floats(7)]},
@@ -81,6 +99,10 @@ LIES = {
     "too few counts": ALLTOALLV | {"operands": lambda x: [x, jnp.full(1, 2, np.int32)]},
     "float counts": ALLTOALLV | {"operands": lambda x: [x, jnp.full(2, 2, np.float32)]},
     "short tally": ALLTOALLV | {"results": [floats(4), *[ints(1)] * 4]},
+    "capacity": SPREAD | {"capacity": 3},
+    "too few places": SPREAD | {"choices": 2},
+    "missing weights": SPREAD | {"weighted": 1},
+    "step": SPREAD | {"step": 1},
 }
 
 
@@ -111,6 +133,13 @@ def test_honest_calls_work(mesh):
     assert_same(run(mesh, **ALLGATHER), np.tile(X.ravel(), (2, 1)))
     assert_same(run(mesh, **ALLREDUCE), np.tile(X.sum(0), (2, 1)))
     assert_same(run(mesh, **ALLTOALLV), np.float32([[0, 1, 4, 5], [2, 3, 6, 7]]))
+
+
+@pytest.mark.gpu
+def test_tokens_go_only_to_places_that_exist(mesh):
+    assert_same(run(mesh, **SPREAD), np.pad(X[::-1], [(0, 0), (0, 4)]))
+    beyond = run(mesh, **SPREAD | {"operands": spread_to(lambda rank: 2 + rank * 2**30)})
+    assert_same(beyond[1], np.pad(X[0], (0, 4)))
 
 
 @pytest.mark.parametrize("lie", LIES)

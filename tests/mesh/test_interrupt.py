@@ -1,28 +1,48 @@
+import os
 import signal
 import subprocess
 import sys
 import time
 
+import pytest
+
 SCRIPT = """
-import jax, jaxcoll, numpy as np, signal
+import jax, jaxcoll, numpy as np, signal, sys
 signal.signal(signal.SIGINT, signal.default_int_handler)
 jax.config.update("jax_num_cpu_devices", 2)
-mesh = jax.sharding.Mesh(jax.devices()[:2], ("i",))
+mesh = jax.sharding.Mesh(jax.devices(sys.argv[1])[:2], ("i",))
 
 @jax.jit
 @jax.shard_map(mesh=mesh, in_specs=jax.P("i"), out_specs=jax.P("i"))
 def skips(x):
     return jax.lax.cond(x[0] > 0, lambda: x + jaxcoll.allreduce(x, "i"), lambda: x)
 
-skips(np.ones(2)).block_until_ready()
+for _ in range(2):
+    skips(np.ones(2)).block_until_ready()
 print("waiting", flush=True)
 skips(np.arange(2.0)).block_until_ready()
 """
 
 
-def test_ctrl_c_ends_a_program_that_waits_for_a_rank():
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", SCRIPT], text=True, **pipes) as program:
+ON_GPUS = [pytest.mark.gpu, pytest.mark.devices(2)]
+
+
+@pytest.mark.parametrize(
+    ("platform", "transport", "buffers"),
+    [
+        ("cpu", "host", "off"),
+        pytest.param("gpu", "nccl", "off", marks=ON_GPUS),
+        pytest.param("gpu", "direct", "off", marks=ON_GPUS),
+        pytest.param("gpu", "direct", "on", marks=ON_GPUS),
+    ],
+)
+def test_ctrl_c_ends_a_program_that_waits_for_a_rank(mesh, platform, transport, buffers):
+    chosen = {"JAXCOLL_TRANSPORT": transport, "JAXCOLL_COMMAND_BUFFERS": buffers}
+    environment = {**os.environ, **chosen, "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "env": environment}
+    with subprocess.Popen(
+        [sys.executable, "-c", SCRIPT, platform], text=True, **options
+    ) as program:
         try:
             assert program.stdout.readline() == "waiting\n"
             time.sleep(0.5)

@@ -48,6 +48,8 @@ constexpr unsigned kFailedBlock = 1 << 16;
 
 enum class Fault : int { kNone, kMismatch, kTimeout, kAlarm };
 
+constexpr Epoch kTrailLength = 256;
+
 // In pinned host memory, one for a group.
 struct Signals {
   int abort;  // Set by the host, or by a kernel that gives up. Ends every wait.
@@ -58,6 +60,7 @@ struct Signals {
     unsigned absent;                     // A bit for each rank.
     unsigned long long tags[kMaxRanks];  // For an alarm: its number, then the value at fault.
   } reports[kMaxRanks];                  // By rank.
+  Word trail[kTrailLength];  // By epoch: twice a captured call's tag, plus 1 if it failed.
 };
 
 // All that a kernel needs to know of its group.
@@ -112,6 +115,12 @@ template <int kLeaves>
 struct Arguments {
   CallArguments call;
   LeafArguments leaves[kLeaves];
+};
+
+struct TokenArguments : Arguments<1> {
+  TokenOperands operands;
+  TokenStep step;
+  int count, choices, capacity;
 };
 
 }  // namespace jaxcoll::direct

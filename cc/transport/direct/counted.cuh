@@ -18,17 +18,6 @@ __forceinline__ Rows IndexOr(const IndexArray& index, Rows i, Rows absent) {
   return index.data ? index[i] : absent;
 }
 
-// For all threads, before Meet. It ends the group, so that no rank takes the results for good.
-__forceinline__ void RaiseAlarm(const CallArguments& call, Session& session) {
-  if (!call.alarm || call.indices[kSendCounts][0] >= 0) return;
-  if (threadIdx.x < kWarp) {
-    GiveUp(session, Fault::kAlarm, 0,
-           Lane() ? IndexOr(call.indices[kSendOffsets], 0, 0) : call.alarm);
-    session.ok = false;
-  }
-  __syncthreads();
-}
-
 // For all threads, before Meet.
 __forceinline__ void Offer(const CallArguments& call, const Session& session, RowPlan& plan) {
   if (threadIdx.x >= kWarp) return;
@@ -90,8 +79,8 @@ __forceinline__ void PushRuns(const Session& session, const LeafArguments& leaf,
     source = const_cast<char*>(leaf.input) + from * leaf.unit_bytes;
     destination = session.Output(peer, index) + to * leaf.unit_bytes;
   }
-  share.Take(rows * leaf.unit_bytes, [&](int lane, Bytes position, int bytes) {
-    CopyTile({FromLane(source, lane)}, {FromLane(destination, lane)}, position, bytes);
+  share.Take(rows * leaf.unit_bytes, [&](int lane) {
+    return Copier({FromLane(source, lane)}, {FromLane(destination, lane)});
   });
 }
 

@@ -2,12 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
-#include <map>
 #include <mutex>
 
 #include "core/factions.h"
 #include "core/immortal.h"
 #include "core/text.h"
+#include "transport/direct/tag.h"
 
 namespace jaxcoll::direct {
 namespace {
@@ -16,49 +16,50 @@ constexpr char kConsequence[] =
     "The results of that call, and of those queued after it, hold NaN or -1. The next call starts "
     "afresh.";
 
-struct Tags {
+struct Alarms {
   std::mutex mutex;
-  uint64_t last = 0;
-  std::map<uint64_t, std::shared_ptr<const Label>> labels;
-  std::vector<std::string> alarms;
+  std::vector<std::string> texts;
 };
 
 std::string Describe(uint64_t tag) {
-  Tags& tags = Immortal<Tags>();
-  std::lock_guard lock(tags.mutex);
-  const auto found = tags.labels.find(tag);
   if (tag == 0) return "a direct call";
-  if (found == tags.labels.end()) return Cat("site ", tag, " of a program that is gone");
-  return Cat(found->second->description, " (", found->second->source, ", site ", tag, ")");
+  const std::shared_ptr<const Label> label = Tag::LabelOf(tag);
+  return Cat(label->description, " (", label->source, ", site ", tag, ")");
 }
 
 std::string AlarmText(uint64_t number) {
-  Tags& tags = Immortal<Tags>();
-  std::lock_guard lock(tags.mutex);
-  return tags.alarms.at(number - 1);
+  Alarms& alarms = Immortal<Alarms>();
+  std::lock_guard lock(alarms.mutex);
+  return alarms.texts.at(number - 1);
+}
+
+Status WaitedTooLong(const Signals& signals, int rank, int size) {
+  const Signals::Report& report = signals.reports[rank];
+  std::vector<int> absent;
+  std::vector<std::string> texts;
+  for (int peer = 0; peer < size; ++peer) {
+    const uint64_t tag = report.tags[peer];
+    const bool is_absent = report.absent >> peer & 1;
+    if (is_absent) absent.push_back(peer);
+    texts.push_back(!tag ? "has made no captured call"
+                         : Cat(is_absent ? "last made " : "waits at ", Describe(tag)));
+  }
+  // Only the kernels know captured calls, and only the host knows the others.
+  return Status(Code::kTimeout,
+                Cat("the GPU of rank ", rank, " waited ", signals.timeout_ns * 1e-9, " s in ",
+                    Describe(report.tags[rank]), " for ", NameRanks(absent), ".\n",
+                    report.tags[rank] ? ListByRank(texts) : "", kConsequence),
+                absent);
 }
 
 }  // namespace
 
 unsigned NumberAlarm(const std::string& alarm) {
-  Tags& tags = Immortal<Tags>();
-  std::lock_guard lock(tags.mutex);
-  const size_t index = std::ranges::find(tags.alarms, alarm) - tags.alarms.begin();
-  if (index == tags.alarms.size()) tags.alarms.push_back(alarm);
+  Alarms& alarms = Immortal<Alarms>();
+  std::lock_guard lock(alarms.mutex);
+  const size_t index = std::ranges::find(alarms.texts, alarm) - alarms.texts.begin();
+  if (index == alarms.texts.size()) alarms.texts.push_back(alarm);
   return index + 1;
-}
-
-Tag::Tag(std::shared_ptr<const Label> label) {
-  Tags& tags = Immortal<Tags>();
-  std::lock_guard lock(tags.mutex);
-  value_ = ++tags.last;
-  tags.labels[value_] = std::move(label);
-}
-
-Tag::~Tag() {
-  Tags& tags = Immortal<Tags>();
-  std::lock_guard lock(tags.mutex);
-  tags.labels.erase(value_);
 }
 
 Status ReadFault(Signals& signals, int size) {
@@ -80,17 +81,7 @@ Status ReadFault(Signals& signals, int size) {
                         AlarmText(report.tags[0]), "\n", kConsequence),
                     {rank});
     }
-    if (fault == Fault::kTimeout) {
-      std::vector<int> absent;
-      for (int peer = 0; peer < size; ++peer) {
-        if (report.absent >> peer & 1) absent.push_back(peer);
-      }
-      return Status(
-          Code::kTimeout,
-          Cat("the GPU of rank ", rank, " waited ", signals.timeout_ns * 1e-9, " s in ",
-              Describe(report.tags[rank]), " for ", NameRanks(absent), ". ", kConsequence),
-          absent);
-    }
+    if (fault == Fault::kTimeout) return WaitedTooLong(signals, rank, size);
   }
   return Status(Code::kAborted, Cat("the group's GPU work was aborted. ", kConsequence));
 }

@@ -2,6 +2,7 @@
 #include "transport/direct/counted.cuh"
 #include "transport/direct/dense.cuh"
 #include "transport/direct/reduce.cuh"
+#include "transport/direct/tokens.cuh"
 
 namespace jaxcoll::direct {
 
@@ -20,7 +21,9 @@ __forceinline__ void Reduce(const CallArguments& call, const LeafArguments* leav
 __forceinline__ void Counted(const CallArguments& call, const LeafArguments* leaves,
                              Session& session) {
   __shared__ RowPlan plan;
-  RaiseAlarm(call, session);
+  if (call.alarm && call.indices[kSendCounts][0] < 0) {
+    RaiseAlarm(call.alarm, IndexOr(call.indices[kSendOffsets], 0, 0), session);
+  }
   if (call.pattern == Pattern::kRows) Offer(call, session, plan);
   if (Meet(call, leaves, session)) {
     if (call.pattern == Pattern::kRows) {
@@ -33,15 +36,22 @@ __forceinline__ void Counted(const CallArguments& call, const LeafArguments* lea
   Part(call, leaves, session, /*pushed=*/true);
 }
 
-#define JAXCOLL_KERNEL(name, body, leaf_count)                        \
-  extern "C" __global__ void __launch_bounds__(kThreads, 1)           \
-      name(const __grid_constant__ Arguments<leaf_count> arguments) { \
-    __shared__ Session session;                                       \
-    if (Bind(arguments.call, session)) {                              \
-      body(arguments.call, arguments.leaves, session);                \
-    } else if (blockIdx.x == 0) {                                     \
-      Poison(arguments.call, arguments.leaves);                       \
-    }                                                                 \
+template <typename Body>
+__forceinline__ void Enter(const CallArguments& call, const LeafArguments* leaves, Body body) {
+  __shared__ Session session;
+  AwaitEarlierKernels();
+  if (Bind(call, session)) {
+    body(session);
+  } else if (blockIdx.x == 0) {
+    Poison(call, leaves);
+  }
+}
+
+#define JAXCOLL_KERNEL(name, body, leaf_count)                                         \
+  extern "C" __global__ void __launch_bounds__(kThreads, 1)                            \
+      name(const __grid_constant__ Arguments<leaf_count> arguments) {                  \
+    Enter(arguments.call, arguments.leaves,                                            \
+          [&](Session& session) { body(arguments.call, arguments.leaves, session); }); \
   }
 
 JAXCOLL_KERNEL(jaxcoll_dense, Dense, kFewLeaves)
@@ -50,5 +60,16 @@ JAXCOLL_KERNEL(jaxcoll_reduce, Reduce, kFewLeaves)
 JAXCOLL_KERNEL(jaxcoll_reduce_tree, Reduce, kManyLeaves)
 JAXCOLL_KERNEL(jaxcoll_counted, Counted, kFewLeaves)
 JAXCOLL_KERNEL(jaxcoll_counted_tree, Counted, kManyLeaves)
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    jaxcoll_tokens(const __grid_constant__ TokenArguments arguments) {
+  const CallArguments& call = arguments.call;
+  Enter(call, arguments.leaves, [&](Session& session) {
+    const int* const used = arguments.operands.used;
+    if (call.alarm && used[0] < 0) RaiseAlarm(call.alarm, used[1], session);
+    if (Meet(call, arguments.leaves, session)) MoveTokens(arguments, session);
+    Part(call, arguments.leaves, session, /*pushed=*/arguments.step == TokenStep::kSpread);
+  });
+}
 
 }  // namespace jaxcoll::direct

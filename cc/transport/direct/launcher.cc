@@ -33,15 +33,18 @@ int64_t Steps(const Call& call, const Leaf& leaf) {
   return cuda::Tiles(call.PieceBytes(leaf)) * (leaf.concat_bytes ? call.size : 1);
 }
 
+int Blocks(int64_t steps, int max_blocks) {
+  return steps <= kStepsForOneBlock ? 1 : std::min<int64_t>(steps / kStepsPerBlock, max_blocks);
+}
+
 template <int kLeaves>
 Status LaunchLeaves(void* kernel, const CallArguments& common, const Request& request, size_t first,
-                    int max_blocks) {
+                    int max_blocks, bool early) {
   const Call& call = *request.call;
   const auto leaves = std::span(call.leaves).subspan(first, common.leaves);
   int64_t steps = 0;
   for (const Leaf& leaf : leaves) steps += Steps(call, leaf);
-  const int blocks =
-      steps <= kStepsForOneBlock ? 1 : std::min<int64_t>(steps / kStepsPerBlock, max_blocks);
+  const int blocks = Blocks(steps, max_blocks);
   const int warps = blocks * kWarps;
 
   Arguments<kLeaves> arguments;
@@ -65,7 +68,27 @@ Status LaunchLeaves(void* kernel, const CallArguments& common, const Request& re
     out.fills = leaf.fills;
     next_warp = (next_warp + out.warps) % warps;
   }
-  return cuda::Launch(kernel, blocks, kThreads, request.stream, arguments);
+  return cuda::Launch(kernel, blocks, kThreads, request.stream, arguments, early);
+}
+
+Status LaunchTokens(void* kernel, const CallArguments& common, const Request& request,
+                    int max_blocks, bool early) {
+  const Leaf& leaf = request.call->leaves[0];
+  const Tokens& tokens = request.call->tokens;
+  TokenArguments arguments = {{common}, request.tokens, tokens.step};
+  arguments.call.leaves = 1;
+  arguments.count = tokens.count;
+  arguments.choices = tokens.choices;
+  arguments.capacity = tokens.capacity;
+  LeafArguments& out = arguments.leaves[0];
+  out.input = reinterpret_cast<const char*>(request.inputs[0]);
+  out.output = reinterpret_cast<char*>(request.outputs[0]);
+  out.unit_bytes = leaf.row_bytes;
+  out.output_bytes = leaf.output_bytes;
+  out.element = static_cast<unsigned char>(leaf.element);
+  const int64_t rows = std::max(tokens.count * tokens.choices, tokens.capacity);
+  return cuda::Launch(kernel, Blocks(rows * cuda::Tiles(leaf.row_bytes), max_blocks), kThreads,
+                      request.stream, arguments, early);
 }
 
 }  // namespace
@@ -84,6 +107,8 @@ Status Launcher::Load(cuda::Gpu& gpu) {
     JAXCOLL_ASSIGN(kernels_[kind][0], gpu.Kernel(kFile, kinds[kind]));
     JAXCOLL_ASSIGN(kernels_[kind][1], gpu.Kernel(kFile, Cat(kinds[kind], "_tree").c_str()));
   }
+  JAXCOLL_ASSIGN(tokens_kernel_, gpu.Kernel(kFile, "jaxcoll_tokens"));
+  launches_early_ = gpu.launches_early();
   multiprocessors_ = gpu.multiprocessors();
   JAXCOLL_ASSIGN(gpus_, cuda::CountGpus());
   JAXCOLL_ASSIGN(void* const table, gpu.Variable(kFile, "jaxcoll_bindings"));
@@ -120,13 +145,21 @@ Status Launcher::Launch(const Request& request, const Address& address) const {
   // An even number of blocks measures faster.
   const int sharing = (request.devices + gpus_ - 1) / gpus_;
   const int max_blocks = std::clamp(multiprocessors_ / sharing / 2 * 2, 1, kMaxBlocks);
+  // While a rank's next blocks wait for their turn, there must still be room for a late one's.
+  // In a graph it gains nothing.
+  const bool early =
+      launches_early_ && !address.tag && (sharing - 1) * (max_blocks + 1) < multiprocessors_;
+  if (call.pattern == Pattern::kTokens) {
+    return LaunchTokens(tokens_kernel_, common, request, max_blocks, early);
+  }
   void* const* kernels = kernels_[call.counted() ? 2 : call.reduction != Reduction::kNone];
   size_t first = 0;
   do {
     common.leaves = std::min<size_t>(call.leaves.size() - first, kManyLeaves);
-    JAXCOLL_TRY(common.leaves <= kFewLeaves
-                    ? LaunchLeaves<kFewLeaves>(kernels[0], common, request, first, max_blocks)
-                    : LaunchLeaves<kManyLeaves>(kernels[1], common, request, first, max_blocks));
+    JAXCOLL_TRY(
+        common.leaves <= kFewLeaves
+            ? LaunchLeaves<kFewLeaves>(kernels[0], common, request, first, max_blocks, early)
+            : LaunchLeaves<kManyLeaves>(kernels[1], common, request, first, max_blocks, early));
     first += common.leaves;
   } while (first < call.leaves.size());
   return {};

@@ -32,6 +32,8 @@ class Launcher {
   Status Load(cuda::Gpu& gpu);
 
   void* kernels_[3][2] = {};  // Dense, reducing or counted; few or many leaves.
+  void* tokens_kernel_ = nullptr;
+  bool launches_early_ = false;
   int multiprocessors_ = 0;
   int gpus_ = 1;
   std::mutex mutex_;

@@ -53,6 +53,20 @@ __forceinline__ unsigned long long Nanoseconds() {
   return now;
 }
 
+// A kernel may be launched before the one ahead of it in its stream has ended, which hides the cost
+// of the launch. It then waits here, before it touches any memory.
+__forceinline__ void AwaitEarlierKernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__forceinline__ void LetNextKernelLaunch() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 constexpr unsigned long long kMillisecond = 1000000;
 
 // A block's view of the call, in shared memory.
@@ -100,9 +114,10 @@ __noinline__ void GiveUp(const Session& session, Fault fault, unsigned absent,
   __syncwarp();
 }
 
-// For warp 0. Waits until `arrived()` holds on every lane, and returns false if it gave up.
+// For warp 0. Waits until `arrived()` holds on every lane, and returns false if it gave up. `tag`
+// is as for GiveUp, and `arrived` may change it.
 template <typename Arrived>
-__forceinline__ bool Await(const Session& session, unsigned long long tag, Arrived arrived) {
+__forceinline__ bool Await(const Session& session, const unsigned long long& tag, Arrived arrived) {
   unsigned long long start = 0;
   bool flagged = false, here = false, ok = true;
   for (unsigned polls = 1;; ++polls) {
@@ -126,6 +141,13 @@ __forceinline__ bool Await(const Session& session, unsigned long long tag, Arriv
   }
   if (flagged) Store(session.report().waiting, 0);
   return ok;
+}
+
+// Rank 0 leaves a trail of captured calls for the history, since no host code runs for them.
+__forceinline__ void Record(const CallArguments& call, const Session& session, bool failed) {
+  if (!call.tag || session.binding.rank != 0 || threadIdx.x != 0) return;
+  Post(session.binding.signals->trail[session.epoch % kTrailLength], 2 * call.tag + failed,
+       session.epoch);
 }
 
 // For all threads. Finds the group; false if the binding is not one for this call.
@@ -157,11 +179,21 @@ __forceinline__ bool Bind(const CallArguments& call, Session& session) {
       const bool dead = Load(mailbox->dead);
       session.epoch = Load(mailbox->epoch) + 1;
       ok = __all_sync(kAllLanes, ok && !dead);
+      if (blockIdx.x == 0) Record(call, session, /*failed=*/false);
     }
     session.ok = ok;
   }
   __syncthreads();
   return session.mailbox;
+}
+
+// For all threads, before Meet. It ends the group, so that no rank takes the results for good.
+__forceinline__ void RaiseAlarm(unsigned alarm, Rows value, Session& session) {
+  if (threadIdx.x < kWarp) {
+    GiveUp(session, Fault::kAlarm, 0, Lane() ? value : alarm);
+    session.ok = false;
+  }
+  __syncthreads();
 }
 
 // For all threads, after any other part of the letters has been written. False if no data may move.
@@ -182,7 +214,7 @@ __forceinline__ bool Meet(const CallArguments& call, const LeafArguments* leaves
     if (blockIdx.x == 0 && is_peer) Post(session.To(Lane()).ready, call.tag, session.epoch);
     unsigned long long tag = call.tag;
     bool dead = false;
-    bool ok = Await(session, call.tag, [&] {
+    bool ok = Await(session, tag, [&] {
       dead = Load(session.mailbox->dead);
       return !is_peer || Poll(session.From(Lane()).ready, session.epoch, tag);
     });
@@ -193,6 +225,9 @@ __forceinline__ bool Meet(const CallArguments& call, const LeafArguments* leaves
     session.ok = __all_sync(kAllLanes, ok && !dead);
   }
   __syncthreads();
+  // Not sooner: on a GPU that ranks share, its blocks could take the room of a rank that is
+  // awaited.
+  LetNextKernelLaunch();
   return session.ok;
 }
 
@@ -231,7 +266,8 @@ __forceinline__ void Part(const CallArguments& call, const LeafArguments* leaves
   __syncthreads();
   if (threadIdx.x < kWarp) {
     Mailbox& mailbox = *session.mailbox;
-    if (pushed) asm volatile("fence.acq_rel.sys;" ::: "memory");
+    // The last block's fence passes on to the peers what the other blocks' fences gave it.
+    if (pushed && gridDim.x > 1) asm volatile("fence.acq_rel.gpu;" ::: "memory");
     unsigned blocks = session.ok ? 1 : 1 + kFailedBlock;
     if (gridDim.x > 1) {
       if (Lane() == 0) blocks += atomicAdd(&mailbox.blocks, blocks);
@@ -240,7 +276,8 @@ __forceinline__ void Part(const CallArguments& call, const LeafArguments* leaves
     bool ok = true;
     if (blocks % kFailedBlock == gridDim.x) {
       ok = blocks < kFailedBlock;
-      if (pushed && gridDim.x > 1) asm volatile("fence.acq_rel.sys;" ::: "memory");
+      __syncwarp();
+      if (pushed) asm volatile("fence.acq_rel.sys;" ::: "memory");
       const bool is_peer = Lane() < call.size;
       if (is_peer) Post(session.To(Lane()).done, !ok, session.epoch);
       mailbox.blocks = 0;
@@ -250,7 +287,10 @@ __forceinline__ void Part(const CallArguments& call, const LeafArguments* leaves
              return !is_peer || Poll(session.From(Lane()).done, session.epoch, failed);
            });
       ok = __all_sync(kAllLanes, ok && !failed);
-      if (!ok) Drain(session);
+      if (!ok) {
+        Record(call, session, /*failed=*/true);
+        Drain(session);
+      }
       if (call.tag) {
         asm volatile("st.release.gpu.global.u64 [%0], 0;" ::"l"(&mailbox.holder) : "memory");
       }

@@ -3,46 +3,9 @@
 #pragma once
 
 #include "transport/direct/dense.cuh"
+#include "transport/direct/numbers.cuh"
 
 namespace jaxcoll::direct {
-
-template <typename T, typename W = T>
-struct Native {
-  using Stored = T;
-  using Wide = W;
-  static __forceinline__ W Widen(T value) { return value; }
-  static __forceinline__ T Narrow(W value) { return value; }
-};
-
-struct Float16 {
-  using Stored = unsigned short;
-  using Wide = float;
-  static __forceinline__ float Widen(Stored bits) {
-    float value;
-    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
-    return value;
-  }
-  static __forceinline__ Stored Narrow(float value) {
-    Stored bits;
-    asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
-    return bits;
-  }
-};
-
-struct BFloat16 {
-  using Stored = unsigned short;
-  using Wide = float;
-  static __forceinline__ float Widen(Stored bits) { return __uint_as_float(unsigned{bits} << 16); }
-  static __forceinline__ Stored Narrow(float value) {
-    const unsigned bits = __float_as_uint(value);
-    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-  }
-};
-
-template <typename T, int kCount>
-struct alignas(sizeof(T) * kCount) Vector {
-  T values[kCount];
-};
 
 // One tile's buffers. Lane i holds rank i's input, and the i-th output.
 struct Operands {

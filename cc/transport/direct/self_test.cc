@@ -33,8 +33,12 @@ Status SelfTest(DirectTransport& transport, Peers& peers, cuda::Stream stream, i
   Call call = {.size = peers.size(), .reduction = Reduction::kSum};
   call.leaves = {{.input_bytes = kBytes, .output_bytes = kBytes, .element = Element::kU32}};
   std::byte* const memory = transport.test_memory();
-  const Request request = {&call, peers.rank(), {memory}, {memory + kBytes},
-                           {},    {},           stream,   devices};
+  const Request request = {.call = &call,
+                           .rank = peers.rank(),
+                           .inputs = {memory},
+                           .outputs = {memory + kBytes},
+                           .stream = stream,
+                           .devices = devices};
   transport.SetTimeout(kTimeoutSeconds);
   // The second round would show stale values of the first.
   for (int round = 0; round < 2; ++round) {

@@ -36,7 +36,8 @@ class DirectTransport final : public Transport {
   static constexpr size_t kTestBytes = 512 << 10;
   std::byte* test_memory() const { return static_cast<std::byte*>(memory_.get()); }
 
-  // Any thread may call these two.
+  // Any thread may call these three.
+  Signals& signals() const { return *signals_; }
   void SetTimeout(double seconds);
   // Whether a kernel of this rank has been waiting for a while.
   bool Waiting() const;

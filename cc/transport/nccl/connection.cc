@@ -82,13 +82,14 @@ Status Connection::Poll() {
   return Check(state, "'s queued work");
 }
 
-void Connection::Abort() {
+void Connection::Abort(std::function<void()> first) {
   aborted_ = true;
   std::lock_guard lock(mutex_);
   if (!comm_) return;
   // An abort waits for the GPU's kernels, which may be waiting for another rank's abort.
-  std::thread([context = context_, comm = std::exchange(comm_, nullptr)] {
+  std::thread([context = context_, comm = std::exchange(comm_, nullptr), first = std::move(first)] {
     const cuda::ScopedContext scope(context);
+    first();
     api().CommAbort(comm);
   }).detach();
 }

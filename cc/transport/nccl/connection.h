@@ -27,7 +27,8 @@ class Connection {
   Status Group(Peers& peers, const std::function<Status(Comm)>& enqueue);
 
   Status Poll();
-  void Abort();
+  // No launch succeeds after this. Work in flight is aborted on another thread, after `first`.
+  void Abort(std::function<void()> first = [] {});
 
  private:
   // Needs the mutex.

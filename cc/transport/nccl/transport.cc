@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <optional>
-#include <unordered_set>
 
 #include "transport/nccl/backlog.h"
 #include "transport/nccl/connection.h"
+#include "transport/nccl/cover.h"
 #include "transport/nccl/staging.h"
 
 namespace jaxcoll::nccl {
@@ -65,6 +65,7 @@ class NcclTransport final : public Transport {
     JAXCOLL_TRY(peers.Share({}, memory.status()).status());
     pinned_ = std::move(*memory);
     backlog_.emplace(*static_cast<cuda::Progress*>(pinned_.get()));
+    if (one_process_) JAXCOLL_TRY(cover_.Open(peers, local_->gpu().context()));
     return peers.size() > 1 ? connection_.Open(peers) : Status();
   }
 
@@ -77,21 +78,14 @@ class NcclTransport final : public Transport {
   Status Run(const Request& request, const Plan& plan, Peers& peers) override {
     const cuda::ScopedContext scope(local_->gpu().context());
     JAXCOLL_TRY(local_->Enter(request.stream));
-    if (!one_process_) {
-      JAXCOLL_TRY(Move(request, plan, peers));
-      // An aborted NCCL kernel just ends, long after its handler told XLA that all was well.
-      return local_->CompleteOrPoison(request, &backlog_->progress(),
-                                      backlog_->Add(peers.timeout()));
-    }
-    // NCCL connects on first use, with calls that can wait for a running kernel of this process.
-    // So after a new kind of launch, no rank goes on until all have made it.
-    if (request.call->counted() && !std::exchange(all_connected_, true)) {
+    if (one_process_ && request.call->counted() && !std::exchange(all_connected_, true)) {
       JAXCOLL_TRY(peers.Share({}, ConnectAllPairs(request.stream, peers)).status());
     }
-    const Status moved = Move(request, plan, peers);
-    if (launched_.size() > kRememberedLayouts) launched_.clear();
-    if (!launched_.insert(request.call->header.layout).second) return moved;
-    return peers.Share({}, moved).status();
+    JAXCOLL_TRY(cover_.Note(request));
+    JAXCOLL_TRY(Move(request, plan, peers));
+    if (request.covered) return {};
+    // An aborted NCCL kernel just ends, long after its handler told XLA that all was well.
+    return local_->CompleteOrPoison(request, &backlog_->progress(), backlog_->Add(peers.timeout()));
   }
 
   Status Poll() override {
@@ -101,12 +95,11 @@ class NcclTransport final : public Transport {
 
   void Abort() override {
     backlog_->Abort();
-    connection_.Abort();
+    connection_.Abort(cover_.Waiter());
   }
 
  private:
   static constexpr size_t kPinnedBytes = 256;
-  static constexpr size_t kRememberedLayouts = 4096;
 
   Status Move(const Request& request, const Plan& plan, Peers& peers);
   Status ConnectAllPairs(void* stream, Peers& peers);
@@ -116,8 +109,8 @@ class NcclTransport final : public Transport {
   cuda::Handle pinned_;  // A Progress, and spare bytes for ConnectAllPairs.
   Connection connection_;
   std::optional<Backlog> backlog_;
+  Cover cover_;
   bool all_connected_ = false;
-  std::unordered_set<uint64_t> launched_;
 };
 
 Status NcclTransport::Move(const Request& request, const Plan& plan, Peers& peers) {
@@ -160,6 +153,7 @@ Status NcclTransport::Move(const Request& request, const Plan& plan, Peers& peer
   return local_->Run(last, request.stream);
 }
 
+// NCCL connects on first use, with calls that can wait for a running kernel of this process.
 // A counted call may skip a pair at first, and use it later.
 Status NcclTransport::ConnectAllPairs(void* stream, Peers& peers) {
   if (peers.size() == 1) return {};
