@@ -12,7 +12,7 @@ from jaxcoll import _carriers, _jax_compat, _runtime, _targets, _wire
 from jaxcoll._call import Call
 from jaxcoll._checks import show
 from jaxcoll._jax_compat import ShapedArray
-from jaxcoll._wire import Dense, Leaf, Messages, Pattern, Rows, Slices
+from jaxcoll._wire import Dense, Leaf, Messages, Pattern, Rows, Slices, Tokens
 from jaxcoll._xla import lowering as xla
 
 _LISTED_LEAVES = 4
@@ -58,6 +58,8 @@ def _leaves(
     if isinstance(pattern, Dense):
         axes = [(x.ndim, y.ndim) for x, y in zip(ctx.avals_in, ctx.avals_out, strict=False)]
         return [pattern.leaf(*each, size) for each in zip(sent, received, axes, strict=False)]
+    if isinstance(pattern, Tokens):
+        return [pattern.leaf(sent[0], received[0])]
     fills = pattern.fills or [None] * len(sent)
     return [_wire.counted_leaf(*each) for each in zip(sent, received, fills, strict=True)]
 

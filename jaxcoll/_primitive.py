@@ -26,10 +26,11 @@ def define(
     jvp: Callable[..., Any],
     transpose: Callable[..., Any],
     batch: Callable[..., Any],
+    lower: Callable[..., Any] = _lowering.lower,
 ) -> Primitive:
     """A primitive with the parameter `call`, and with a list of results.
 
-    `wire` takes what `abstract_eval` takes, and returns the keywords for `_lowering.lower`.
+    `wire` takes what `abstract_eval` takes, and returns the keywords for `lower`.
     `batch` is only called if some operand is batched.
     """
     primitive = Primitive(f"jaxcoll_{name}")
@@ -46,10 +47,10 @@ def define(
         results = primitive.bind(*operands, **params)
         return results, [None] * len(results)
 
-    def lower(ctx: Any, *operands: Any, platform: Any, call: Call, **params: Any) -> Any:
+    def lowered(ctx: Any, *operands: Any, platform: Any, call: Call, **params: Any) -> Any:
         call = _as_shown(call)
         keywords = wire(*ctx.avals_in, call=call, **params)
-        return _lowering.lower(ctx, operands, platform=platform, call=call, **keywords)
+        return lower(ctx, operands, platform=platform, call=call, **keywords)
 
     def differentiated(operands: Any, tangents: Any, *, call: Call, **params: Any) -> Any:
         # A rank that passed a placeholder then fails to match at once, in the forward pass. It
@@ -67,7 +68,7 @@ def define(
     ad.primitive_transposes[primitive] = transpose
     _jax_compat.batching.fancy_primitive_batchers[primitive] = batched
     for platform in ("cpu", "cuda", None):
-        mlir.register_lowering(primitive, functools.partial(lower, platform=platform), platform)
+        mlir.register_lowering(primitive, functools.partial(lowered, platform=platform), platform)
     return primitive
 
 

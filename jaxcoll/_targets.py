@@ -48,7 +48,7 @@ class CustomCall:
         return rule(inner, *self.operands, **attributes)
 
 
-def _runs_direct(group: Group) -> bool:
+def runs_direct(group: Group) -> bool:
     """Whether its GPUs can be expected to pass the direct transport's self-test."""
     if not isinstance(group, MeshGroup) or group.transport not in ("auto", "direct"):
         return False
@@ -58,7 +58,7 @@ def _runs_direct(group: Group) -> bool:
 @functools.singledispatch
 def needs_staging(group: Group, platform: str) -> bool:
     """Whether the call may run on a transport that cannot move strided pieces."""
-    return platform == "cuda" and not _runs_direct(group)
+    return platform == "cuda" and not runs_direct(group)
 
 
 @functools.singledispatch
@@ -110,7 +110,7 @@ def _emit_on_mesh(group: MeshGroup, ctx: Any, custom_call: CustomCall) -> Sequen
         attributes["uniform"] = int(_uniformity.survey(members.size).uniform)
     target = "jaxcoll_mesh_v1"
     needs_host = not custom_call.attributes.get("drops", isinstance(custom_call.pattern, Dense))
-    if platform == "cuda" and group.command_buffers and not needs_host and _runs_direct(group):
+    if platform == "cuda" and group.command_buffers and not needs_host and runs_direct(group):
         target, position = (
             "jaxcoll_captured_v1",
             _bind(group, ctx, custom_call, position, attributes),

@@ -13,7 +13,7 @@ from typing import Any
 from jaxcoll import _jax_compat
 from jaxcoll._call import Call
 from jaxcoll._jax_compat import Primitive
-from jaxcoll._wire import Rows, Slices
+from jaxcoll._wire import Rows, Slices, Tokens
 
 # For each collective's primitive, the `wire` that it was defined with.
 wires: dict[Primitive, Callable[..., dict[str, Any]]] = {}
@@ -55,4 +55,6 @@ def _some_may_raise(equation: Any, devices: int) -> bool:
         return False
     avals = [variable.aval for variable in equation.invars]
     pattern = wires[equation.primitive](*avals, **equation.params)["pattern"]
+    if isinstance(pattern, Tokens):
+        return bool(pattern.alarm)
     return isinstance(pattern, Rows | Slices) and (not pattern.drops or bool(pattern.alarm))

@@ -1,4 +1,4 @@
-"""What the ops lower to: four patterns, and their format as a custom call (version 1).
+"""What the ops lower to: five patterns, and their format as a custom call (version 1).
 
 Operands: the leaves that are sent; the index arrays that are present, in the order of `SLOTS`;
 any others, of which the last may be passed on as results; last, on a mesh, the device's position.
@@ -24,6 +24,7 @@ ELEMENTS = (
 )
 _ROUTES = ("all", "from_root", "to_root", "pairs")
 _REDUCTIONS = (None, "sum", "prod", "min", "max")
+_TOKEN_STEPS = ("spread", "collect", "score")
 
 
 class Leaf(NamedTuple):
@@ -162,7 +163,44 @@ class Messages:
         }
 
 
-Pattern = Dense | Rows | Slices | Messages
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """Joins each of a rank's tokens with `choices` rows on any ranks. Only `direct` serves it.
+
+    It has one leaf and no index arrays. The next operands are those of `TokenOperands` in
+    cc/core/row_rules.h, and `TokenStep` in cc/core/kinds.h says what each step computes.
+    """
+
+    step: str
+    tokens: int
+    choices: int
+    capacity: int
+    weighted: bool
+    alarm: str = ""
+
+    @staticmethod
+    def carries(x: ShapedArray, choices: int) -> bool:
+        """Whether its kernel takes such rows."""
+        if x.dtype.name not in ("float16", "bfloat16", "float32") or choices > 32:
+            return False
+        return 0 < nbytes(x, 1) < 2**31 and nbytes(x, 1) % 16 == 0
+
+    def leaf(self, x: ShapedArray, y: ShapedArray) -> Leaf:
+        return Leaf(nbytes(x), nbytes(y), 0, 0, ELEMENTS.index(x.dtype.name), nbytes(x, 1))
+
+    def attributes(self) -> dict[str, Any]:
+        return {
+            "pattern": 4,
+            "step": _TOKEN_STEPS.index(self.step),
+            "tokens": self.tokens,
+            "choices": self.choices,
+            "capacity": self.capacity,
+            "weighted": int(self.weighted),
+            "drops": 1,
+        } | ({"alarm": self.alarm} if self.alarm else {})
+
+
+Pattern = Dense | Rows | Slices | Messages | Tokens
 
 
 def _counted_attributes(

@@ -7,10 +7,27 @@ import pytest
 from jax import lax
 
 import jaxcoll
+from jaxcoll._ops.moe import fused
 
 from .cases import MODES, Case, assert_same, bit_patterns, check, numbers
 
 LOCAL = 3  # Experts on each rank.
+
+
+@pytest.fixture
+def fusing(ranks, monkeypatch):
+    """Traces as for the direct transport. Other transports then run a stand-in for its kernel."""
+    if ranks.kind != "mesh":
+        pytest.skip("only a mesh has the direct transport")
+    monkeypatch.setattr(fused, "_traced_for_direct", lambda call: True)
+
+
+@pytest.fixture(params=[2, 4], ids=["in passes", "fused"])
+def width(request):
+    """Only rows of whole 16-byte vectors are fused."""
+    if request.param == 4:
+        request.getfixturevalue("fusing")
+    return request.param
 
 
 def choices(n, shape=(5, 2), seed=0):
@@ -68,9 +85,9 @@ def dispatch_case(name, xs, ids, **options):
 
 
 @pytest.mark.quick
-def test_dispatch_sorts_by_expert_and_pads_with_zeros(ranks):
+def test_dispatch_sorts_by_expert_and_pads_with_zeros(ranks, width):
     n, drop = ranks.size, {"on_overflow": "drop"}
-    xs, ids = numbers(n, (5, 3)), choices(n)
+    xs, ids = numbers(n, (5, width)), choices(n)
     crowded = [np.full((5, 2), n * LOCAL - 2, np.int32)] * n
     check(
         ranks,
@@ -130,9 +147,9 @@ def test_drops_are_in_proportion_where_products_overflow_int32(pair):
 class Layer:
     """Expert e multiplies by e + 1. So y is x times a sum of weights."""
 
-    def __init__(self, n, capacity, seed=0):
+    def __init__(self, n, capacity, width, seed=0):
         self.n, self.capacity, self.ids = n, capacity, choices(n, seed=seed)
-        self.xs, self.vs = (numbers(n, (5, 2), seed=seed + i, limit=9) for i in (1, 2))
+        self.xs, self.vs = (numbers(n, (5, width), seed=seed + i, limit=9) for i in (1, 2))
         self.ws, self.us = (numbers(n, (5, 2), seed=seed + i, limit=9) for i in (3, 4))
         dropped = [own for _, _, own in dispatched(self.xs, self.ids, capacity)]
         self.gains = np.float32((np.stack(self.ids) + 1) * ~np.stack(dropped))
@@ -160,12 +177,12 @@ class Layer:
 
 
 @pytest.mark.quick
-def test_gradients_for_tokens_and_weights(ranks):
+def test_gradients_for_tokens_and_weights(ranks, width):
     def vjp(f, x, w, v, u):
         y, pull_back = jax.vjp(f, x, w)
         return y, *pull_back(v)
 
-    layers = [Layer(ranks.size, capacity) for capacity in (6, 10 * ranks.size)]
+    layers = [Layer(ranks.size, capacity, width) for capacity in (6, 10 * ranks.size)]
     check(
         ranks,
         [
@@ -175,8 +192,8 @@ def test_gradients_for_tokens_and_weights(ranks):
     )
 
 
-def test_other_transformations(ranks):
-    a = Layer(ranks.size, 6)
+def test_other_transformations(ranks, width):
+    a = Layer(ranks.size, 6, width)
 
     def jvp(f, x, w, v, u):
         return jax.jvp(f, (x, w), (v, u))[1:]
@@ -184,6 +201,12 @@ def test_other_transformations(ranks):
     def second_order(f, x, w, v, u):
         dweights = jax.grad(lambda w, x: jnp.vdot(jax.checkpoint(f)(x, w), v))
         return (jax.grad(lambda x: jnp.vdot(dweights(w, x), u))(x),)
+
+    def through_dweights(f, x, w, v, u):
+        def dweights(v):
+            return jax.vjp(lambda w: f(x, w), w)[1](v)[0]
+
+        return jax.vjp(dweights, v)[1](u)
 
     def batched(f, x, w, v, u):
         return tuple(jax.vmap(f, (1, 0))(jnp.stack([x, v], 1), jnp.stack([w, u])))
@@ -199,14 +222,15 @@ def test_other_transformations(ranks):
         [
             a.case("jvp", jvp, a.y(a.vs, a.ws) + a.y(a.xs, a.us)),
             a.case("second order", second_order, a.y(a.vs, a.us)),
+            a.case("through dweights", through_dweights, a.y(a.xs, a.us)),
             a.case("vmap", batched, a.y(a.xs, a.ws), a.y(a.vs, a.us)),
             a.case("scan", scanned, a.y(a.y(a.vs, a.ws), a.ws)),
         ],
     )
 
 
-def test_vmap_over_expert_ids(ranks):
-    layers = [Layer(ranks.size, 6, seed) for seed in (0, 10)]
+def test_vmap_over_expert_ids(ranks, width):
+    layers = [Layer(ranks.size, 6, width, seed) for seed in (0, 10)]
     first = layers[0]
 
     def function(group, *batches):
@@ -217,24 +241,53 @@ def test_vmap_over_expert_ids(ranks):
     assert_same(ranks.run(function, *arguments), list(expected))
 
 
-def test_combine_ignores_padding_and_sums_in_float32(ranks):
+def test_combine_ignores_padding_and_sums_in_float32(ranks, width):
     n = ranks.size
 
     def function(group, ids, weights):
         tokens, route = dispatch(group, jnp.ones((1, 1)), ids, n)
-        hidden = jnp.where(tokens == 0, jnp.nan, jnp.ones(3)).astype(jnp.bfloat16)
+        hidden = jnp.where(tokens == 0, jnp.nan, jnp.ones(2 * width)).astype(jnp.bfloat16)
         return jax.vjp(lambda w: jaxcoll.moe.combine(hidden, route, w), weights)[0]
 
     ids = [np.int32([[0, 1, -1, n * LOCAL - 1]])] * n
     weights = [np.float32([[256, 1, np.nan, 1]])] * n  # In bfloat16, 256 + 1 is 256.
-    assert_same(ranks.run(function, ids, weights), [np.full((1, 3), 258, jnp.bfloat16)] * n)
+    assert_same(ranks.run(function, ids, weights), [np.full((1, 2 * width), 258, jnp.bfloat16)] * n)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "k"),
+    [(jnp.bfloat16, (300, 2072), 3), (np.float16, (1, 3, 8), 32), (np.float32, (77, 516), 1)],
+)
+def test_fused_rows_of_any_length_and_float_type(ranks, fusing, dtype, shape, k):
+    n, capacity = ranks.size, shape[0] * k * 7 // 8
+    ids, rng = choices(n, (shape[0], k)), np.random.default_rng(1)
+    xs, vs = rng.integers(-3, 4, (2, n, *shape)).astype(dtype)
+    ws = rng.integers(-2, 3, (n, shape[0], k)).astype(np.float32)
+
+    def function(group, ids, x, w, v):
+        def layer(x, w):
+            tokens, route = dispatch(group, x, ids, n, rank_capacity=capacity, on_overflow="drop")
+            return jaxcoll.moe.combine(tokens, route, w), tokens
+
+        y, pull_back, tokens = jax.vjp(layer, x, w, has_aux=True)
+        return tokens, y, *pull_back(v)
+
+    expected = []
+    for rank, (tokens, _, dropped) in enumerate(dispatched(xs, ids, capacity)):
+        x, v = np.float32([xs[rank], vs[rank]]).reshape(2, shape[0], -1)
+        kept = (ids[rank] >= 0) & ~dropped
+        share = (ws[rank] * kept).sum(1, keepdims=True)
+        y, dx = ((share * a).reshape(shape).astype(dtype) for a in (x, v))
+        expected.append((tokens, y, dx, (x * v).sum(1, keepdims=True) * kept))
+    for actual, wanted in zip(ranks.run(function, ids, xs, ws, vs), expected, strict=True):
+        jax.tree.map(np.testing.assert_array_equal, actual, wanted)
 
 
 @pytest.mark.faults
 @pytest.mark.parametrize("mode", ["raise", "drop"])
-def test_id_out_of_range_raises_on_every_rank(ranks, mode):
+def test_id_out_of_range_raises_on_every_rank(ranks, width, mode):
     n = ranks.size
-    case = dispatch_case("", numbers(n, (5, 3)), choices(n), on_overflow=mode)
+    case = dispatch_case("", numbers(n, (5, width)), choices(n), on_overflow=mode)
     xs, ids = case.arguments
     for culprit in (n * LOCAL, -2):
         wrong = np.stack(ids)

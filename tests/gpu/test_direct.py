@@ -1,7 +1,7 @@
 """What only the direct transport does: command buffers, faults on the device, other streams."""
 
-import contextlib
 import logging
+import re
 import time
 
 import jax
@@ -14,18 +14,9 @@ from jax.experimental import compute_on
 import jaxcoll
 from mesh.programs import settings
 
-from .common import AXIS, sharded
+from .common import AXIS, RANK_2, X, exchanges, sharded
 
 pytestmark = [pytest.mark.gpu, pytest.mark.devices(4)]
-
-X = np.arange(4 * 4 * 6, dtype=np.float32).reshape(4, 4, 6)
-RANK_2 = np.arange(4) == 2
-
-
-def exchanges(x, times=7):
-    for _ in range(times):
-        x = jaxcoll.alltoall(x, AXIS, 0, 0)
-    return x
 
 
 @pytest.fixture
@@ -41,6 +32,35 @@ def test_captured_calls_replay_without_the_host(mesh, captured):
     assert text.count('custom_call_target="jaxcoll_bind_v1"') == 1
     for step in range(5):
         np.testing.assert_array_equal(run(X + step), X.transpose(1, 0, 2) + step)
+
+
+def test_history_lists_the_newest_captured_calls(mesh, captured):
+    def steps(x):
+        return jaxcoll.broadcast(exchanges(x, 2), AXIS)
+
+    sharded(steps, mesh)(X).block_until_ready()
+    calls = jaxcoll.history()[-3:]
+    assert [call.op for call in calls] == ["alltoall", "alltoall", "broadcast"]
+    assert {call.state for call in calls} == {"done"}
+    assert calls[-1].source.startswith("test_direct.py:")
+
+    run = sharded(lambda x: jaxcoll.allgather(exchanges(x, 30), AXIS), mesh)
+    jax.block_until_ready([run(X) for _ in range(20)])
+    ops = [call.op for call in jaxcoll.history()[-31 * 8 :]]
+    assert ops == (["alltoall"] * 30 + ["allgather"]) * 8
+
+
+def test_experts_move_their_rows_in_captured_kernels(mesh, captured):
+    def layer(x, ids):
+        tokens, route = jaxcoll.moe.dispatch(x[:, :4], ids, AXIS, num_experts=8, on_overflow="drop")
+        return jaxcoll.moe.combine(tokens * (lax.axis_index(AXIS) + 1), route, jnp.ones((4, 2)))
+
+    run = sharded(layer, mesh)
+    for seed in range(3):
+        ids = np.random.default_rng(seed).integers(8, size=(4, 4, 2), dtype=np.int32)
+        expected = X[..., :4] * (ids // 2 + 1).sum(2, keepdims=True)
+        np.testing.assert_array_equal(run(X, ids), expected)
+    assert run.lower(X, ids).as_text().count("pattern = 4") == 2
 
 
 def test_calls_that_wait_for_counts_are_not_captured(mesh, captured):
@@ -83,7 +103,11 @@ def test_captured_wait_for_a_rank_that_skips_times_out(mesh, captured):
         with pytest.raises(jaxcoll.CollectiveTimeoutError, match="alltoall") as caught:
             jaxcoll.check()
     assert caught.value.ranks == (2,)
+    assert re.search(
+        r"ranks 0-1, 3: waits at alltoall.*\n.*2: +last made alltoall", str(caught.value)
+    )
     assert np.isnan(result[~RANK_2]).all()
+    assert (jaxcoll.history()[-1].op, jaxcoll.history()[-1].state) == ("alltoall", "failed")
     np.testing.assert_array_equal(run(X, nobody), X.transpose(1, 0, 2))
 
 
@@ -112,50 +136,6 @@ def test_calls_on_a_stream_of_their_own_keep_their_order(mesh, transport):
         run = sharded(overlapped, mesh)
         for _ in range(20):
             np.testing.assert_array_equal(run(X), X.sum(0) + 2 * X.transpose(1, 0, 2))
-
-
-@pytest.mark.parametrize("transport", ["direct", "nccl"])
-def test_ranks_that_ran_ahead_name_the_one_that_is_late(mesh, transport):
-    def nap(x, seconds):
-        time.sleep(float(seconds))
-        return x
-
-    def steps(x, seconds):
-        x = jax.pure_callback(nap, jax.typeof(x), exchanges(x, 1), seconds)
-        return exchanges(x, 2)
-
-    with settings(transport=transport):
-        run, nobody = sharded(steps, mesh), np.zeros(4, np.float32)
-        assert "uniform = 1" in run.lower(X, nobody).as_text()
-        run(X, nobody).block_until_ready()
-        np.testing.assert_array_equal(run(X, nobody + 0.2 * RANK_2), X.transpose(1, 0, 2))
-        raises = pytest.raises(jaxcoll.CollectiveTimeoutError)
-        with settings(timeout=1), raises as caught, jaxcoll.typed_errors():
-            run(X, nobody + 2.5 * RANK_2).block_until_ready()
-        assert caught.value.ranks == (2,)
-        with jaxcoll.typed_errors():
-            np.testing.assert_array_equal(run(X, nobody), X.transpose(1, 0, 2))
-
-
-@pytest.mark.parametrize("transport", ["direct", "nccl"])
-def test_calls_left_by_a_foreign_error_are_not_matched_with_later_ones(mesh, transport):
-    def refuse(x, fails):
-        if fails:
-            raise RuntimeError("not ours")
-        return x
-
-    def steps(x, fails):
-        return exchanges(jax.pure_callback(refuse, jax.typeof(x), exchanges(x, 1), fails), 2)
-
-    with settings(transport=transport, timeout=2):
-        run, nobody = sharded(steps, mesh), np.zeros(4, bool)
-        run(X, nobody).block_until_ready()
-        with pytest.raises(Exception, match="not ours"):
-            run(X, RANK_2).block_until_ready()
-        with contextlib.suppress(jaxcoll.CollectiveError), jaxcoll.typed_errors():
-            np.testing.assert_array_equal(run(2 * X, nobody), 2 * X.transpose(1, 0, 2))
-        with settings(timeout=20):
-            np.testing.assert_array_equal(run(3 * X, nobody), 3 * X.transpose(1, 0, 2))
 
 
 def test_auto_logs_which_transport_won_a_large_call(mesh, caplog):

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 import jaxcoll
 from conformance import test_ragged
 from conformance.cases import assert_same, numbers
+from jaxcoll._ops.moe import fused
 
 from .programs import per_device
 
@@ -18,10 +19,14 @@ pytestmark = pytest.mark.devices(4)
 
 
 @pytest.mark.parametrize("tensor", ["manual", AxisType.Explicit], ids=str)
-def test_experts_on_one_axis_and_their_columns_on_another(mesh, tensor):
+@pytest.mark.parametrize("width", [4, 8], ids=["as it comes", "fused"])
+def test_experts_on_one_axis_and_their_columns_on_another(mesh, tensor, width, monkeypatch):
+    if width == 8:
+        monkeypatch.setattr(fused, "_traced_for_direct", lambda call: True)
     kinds = (AxisType.Auto if tensor == "manual" else tensor,) * 2
     mesh = Mesh(mesh.devices.reshape(2, 2), ("e", "t"), axis_types=kinds)
-    x, scales, weights = (numbers(1, shape, limit=5)[0] for shape in [(6, 4), (2, 4), (3, 2)])
+    shapes = [(6, width), (2, width), (3, 2)]
+    x, scales, weights = (numbers(1, shape, limit=5)[0] for shape in shapes)
     ids = np.int32([[0, 1], [1, 1], [0, 0], [1, 0], [0, 1], [1, 1]])
     t = "t" if tensor == "manual" else None
 

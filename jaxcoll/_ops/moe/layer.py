@@ -1,7 +1,7 @@
 """dispatch and combine.
 
-The ranks gather each other's counts, so each knows where every slice lands. Rows then take two
-passes in each direction: a gather on the source, and the exchange, which sorts them by expert.
+The ranks gather each other's counts, so each knows where every row lands. Rows then move in one
+kernel where `fused` serves them, and else in `passes`.
 """
 
 import dataclasses
@@ -20,8 +20,8 @@ from jaxcoll._errors import UsageError
 from jaxcoll._group import IndexGroups, MeshGroup
 from jaxcoll._ops import counted, rows
 from jaxcoll._ops.allgather import allgather_op
-from jaxcoll._ops.moe import plan, slots
-from jaxcoll._ops.moe.trip import Trip, travel
+from jaxcoll._ops.moe import fused, passes, plan, slots
+from jaxcoll._ops.moe.trip import Trip
 from jaxcoll._wire import SLOTS, Rows
 
 _MAX_ROWS = np.iinfo(np.int32).max
@@ -41,6 +41,7 @@ class Route:
     dropped: Array
     _order: slots.Order = dataclasses.field(repr=False)
     _trip: Trip = dataclasses.field(repr=False)
+    _table: fused.Table | None = dataclasses.field(repr=False)
     # `group` and `axis_index_groups`.
     _ranks: tuple[Any, IndexGroups] = dataclasses.field(repr=False, metadata={"static": True})
     _capacity: int = dataclasses.field(repr=False, metadata={"static": True})
@@ -91,13 +92,15 @@ def dispatch(
     _check_experts(leaves[0], ids, num_experts, call)
     worst = call.group.size * ids.size
     capacity = _capacity(rank_capacity, worst, drop, call)
-    alarm = (
-        f"That expert id is out of range for num_experts={num_experts}. Use ids from 0 to "
-        f"{num_experts - 1}, or -1 to route nowhere."
-    )
 
     [ids] = _variance.vary([ids], call)
     census = plan.count(ids, num_experts)
+    alarm = passes.Alarm(
+        f"That expert id is out of range for num_experts={num_experts}. Use ids from 0 to "
+        f"{num_experts - 1}, or -1 to route nowhere.",
+        census.faulty,
+        census.culprit,
+    )
     counts = census.counts if drop else _checked_counts(census, capacity, alarm, call)
     if call.group.same_program:
         capacities = jnp.full(call.group.size, capacity, np.int32)
@@ -109,16 +112,15 @@ def dispatch(
         census, counts, capacities if may_drop else None, call.group.rank()
     )
 
-    spread = [slots.spread(*_typed(leaf, order, call)) for leaf in leaves]
-    if drop:
-        send_counts, send_offsets = _sound(census, trip.send_counts, trip.send_offsets)
-        alarmed = trip._replace(send_counts=send_counts, send_offsets=send_offsets)
-        tokens = travel(spread, alarmed, call, capacity, outward=True, alarm=alarm)
+    table = fused.table(census.experts, order, trip, call, capacity)
+    shared = (order, trip, call, capacity, alarm if drop else None)
+    if table and fused.serves(leaves, table):
+        tokens = [fused.spread(x, table, *shared) for x in leaves]
     else:
-        tokens = travel(spread, trip, call, capacity, outward=True)
+        tokens = passes.spread(leaves, *shared)
     own = call.group
     ranks = (own.axes, own.subgroups) if isinstance(own, MeshGroup) else (group, None)
-    return tree.unflatten(tokens), Route(group_sizes, dropped, order, trip, ranks, capacity)
+    return tree.unflatten(tokens), Route(group_sizes, dropped, order, trip, table, ranks, capacity)
 
 
 def combine(hidden: Any, route: Route, weights: Any) -> Any:
@@ -148,17 +150,11 @@ def combine(hidden: Any, route: Route, weights: Any) -> Any:
     weights = _call.as_array(weights, call.op)
     counted.check_rows(leaves, call.op)
     _check_combine(leaves, route, weights, call)
-    returned = travel(leaves, route._trip.reversed(), call, weights.size, outward=False)
     [weights] = _variance.vary([weights], call)
-    return tree.unflatten(
-        [slots.collect(*_typed(x, route._order, call, weights)) for x in returned]
-    )
-
-
-def _typed(x: Array, order: slots.Order, call: Call, *weights: Array) -> tuple[Any, ...]:
-    arrays = [x, *order, *weights]
-    x, row_slots, slot_rows, *rest = _variance.vary_together(arrays, call, like=arrays)
-    return x, slots.Order(row_slots, slot_rows), *rest
+    table, shared = route._table, (route._order, route._trip, call, weights)
+    if table and fused.serves(leaves, table, weights):
+        return tree.unflatten([fused.collect(x, table, *shared) for x in leaves])
+    return tree.unflatten(passes.collect(leaves, *shared))
 
 
 def _gather(leaves: Sequence[Array], call: Call, drop: bool) -> list[Array]:
@@ -166,17 +162,12 @@ def _gather(leaves: Sequence[Array], call: Call, drop: bool) -> list[Array]:
     return allgather_op(leaves, counting, axis=0, tiled=False, to="varying")
 
 
-def _sound(census: plan.Census, counts: Array, offsets: Array) -> tuple[Array, Array]:
-    """Send counts and offsets that raise a call's alarm if an id is out of range."""
-    return jnp.where(census.faulty, -1, counts), jnp.where(census.faulty, census.culprit, offsets)
-
-
-def _checked_counts(census: plan.Census, capacity: int, alarm: str, call: Call) -> Array:
+def _checked_counts(census: plan.Census, capacity: int, alarm: passes.Alarm, call: Call) -> Array:
     """The counts, after a call that moves no rows has judged the ids and every rank's capacity."""
     size, length = call.group.size, census.experts.size
     counts = census.counts.reshape(size, -1)
-    indices = _sound(census, counts.sum(1, np.int32), jnp.zeros(size, np.int32))
-    spec = Rows(length, capacity, SLOTS[:2], False, (), alarm, most_rows=size * length)
+    indices = alarm.indices(counts.sum(1, np.int32), jnp.zeros(size, np.int32))
+    spec = Rows(length, capacity, SLOTS[:2], False, (), alarm.text, most_rows=size * length)
     _, tallies = rows.move_rows([], indices, call, spec, shared=True)
     # This changes nothing, but a call whose result is unused would be removed.
     return jnp.minimum(counts, tallies.send_counts[:, None]).ravel()

@@ -13,10 +13,12 @@ from jaxcoll._ops.moe.trip import Trip
 
 # `_scale` is exact for products below this.
 MAX_PRODUCT = 2**52
+# Up to here, comparing each id with each expert costs less than a scatter's second kernel.
+_MAX_COMPARISONS = 2**19
 
 
 class Census(NamedTuple):
-    """One rank's slots. If any id is out of range, none of them travels."""
+    """One rank's slots. One whose id is out of range does not travel."""
 
     experts: Array  # [T, k]: the ids, with `num_experts` for a slot that does not travel.
     routed: Array  # [T, k]: whether the id is other than -1.
@@ -31,8 +33,11 @@ def count(expert_ids: Array, num_experts: int) -> Census:
     ids = jnp.clip(expert_ids, max(limits.min, own.min), limits.max).astype(np.int32)
     lowest, highest = ids.min(initial=0), ids.max(initial=0)
     faulty = (lowest < -1) | (highest >= num_experts)
-    experts = jnp.where((ids == -1) | faulty, num_experts, ids)
-    counts = jnp.zeros(num_experts, np.int32).at[experts].add(1, mode="drop")
+    experts = jnp.where((ids < 0) | (ids >= num_experts), num_experts, ids)
+    if ids.size * num_experts <= _MAX_COMPARISONS:
+        counts = jnp.sum(experts.ravel() == lax.iota(np.int32, num_experts)[:, None], 1, np.int32)
+    else:
+        counts = jnp.zeros(num_experts, np.int32).at[experts].add(1, mode="drop")
     return Census(experts, ids != -1, counts, faulty, jnp.where(lowest < -1, lowest, highest))
 
 

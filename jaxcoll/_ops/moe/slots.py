@@ -23,20 +23,20 @@ class Order(NamedTuple):
     rows: Array  # [T, k]: the row of each slot, or T * k if it does not travel.
 
 
-def spread(tokens: Array, order: Order) -> Array:
-    """A row for each slot. Those that do not travel are unspecified."""
-    return _slots_p.bind(tokens, *order, collects=False)
+def spread(tokens: Array, order: Order, *weights: Array) -> Array:
+    """A row for each slot, times its weight if any. Those that do not travel are unspecified."""
+    return _slots_p.bind(tokens, *order, *weights, collects=False)
 
 
-def collect(rows: Array, order: Order, weights: Array) -> Array:
-    """For each token, the weighted sum of those of its rows that travel."""
-    weights = jnp.where(order.rows < len(rows), weights, 0).astype(_wide(rows, weights))
-    return _slots_p.bind(rows, *order, weights, collects=True)
+def collect(rows: Array, order: Order, *weights: Array) -> Array:
+    """For each token, the sum of those of its rows that travel, with their weights if any."""
+    kept = [jnp.where(order.rows < len(rows), w, 0).astype(wide(rows, w)) for w in weights]
+    return _slots_p.bind(rows, *order, *kept, collects=True)
 
 
-def _wide(*arrays: Array) -> np.dtype:
-    wide = [x.dtype for x in arrays if x.dtype.itemsize > 4]
-    return jnp.result_type(np.float32, *wide)
+def wide(*arrays: Array) -> np.dtype:
+    """The dtype of their sums."""
+    return jnp.result_type(np.float32, *[x.dtype for x in arrays if x.dtype.itemsize > 4])
 
 
 def _take(x: Array, indices: Array) -> Array:
@@ -58,14 +58,14 @@ def _spread(tokens: Array, slots: Array, rows: Array, weights: Array | None = No
 
 def _collect(x: Array, slots: Array, rows: Array, weights: Array | None = None) -> Array:
     # Choice by choice, so that XLA makes one elementwise kernel, with no [T, k, D] temporary.
-    dtype = _wide(x) if weights is None else weights.dtype
+    dtype = wide(x) if weights is None else weights.dtype
     terms = [_take(x, column).astype(dtype) for column in rows.T]
     if weights is not None:
         terms = [term * _per_row(w, x) for term, w in zip(terms, weights.T, strict=True)]
     return functools.reduce(jnp.add, terms).astype(x.dtype)
 
 
-def _scores(tokens: Array, x: Array, rows: Array, dtype: Any) -> Array:
+def scores(tokens: Array, x: Array, rows: Array, dtype: Any) -> Array:
     """The inner product of each slot's row with its token."""
     if rows.size == 0:
         return jnp.zeros_like(rows, dtype)
@@ -110,10 +110,10 @@ def _transpose(cotangent: Any, x: Any, slots: Any, rows: Any, *weights: Any, col
     if ad.is_undefined_primal(x):
         pulled = _slots_p.bind(cotangent, slots, rows, *weights, collects=not collects)
         return [pulled] + [None] * (2 + len(weights))
-    scores: Any = functools.partial(_scores, dtype=weights[0].aval.dtype)
+    score: Any = functools.partial(scores, dtype=weights[0].aval.dtype)
     for _ in range(slots.ndim - 1):
-        scores = jax.vmap(scores)
-    return [None] * 3 + [scores(cotangent, x, rows) if collects else scores(x, cotangent, rows)]
+        score = jax.vmap(score)
+    return [None] * 3 + [score(cotangent, x, rows) if collects else score(x, cotangent, rows)]
 
 
 def _batch(axis_data: Any, operands: Any, dims: Any, *, collects: bool) -> tuple[Array, int | None]:

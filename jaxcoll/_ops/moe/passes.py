@@ -1,0 +1,62 @@
+"""Between tokens and their experts' rows in two passes, which any transport can make.
+
+One pass sorts the rows on the tokens' rank, and the other is the exchange.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcoll import _variance
+from jaxcoll._call import Call
+from jaxcoll._ops.moe import slots
+from jaxcoll._ops.moe.trip import Trip, travel
+
+
+class Alarm(NamedTuple):
+    """An error that a rank raises on all, without a wait for the device."""
+
+    text: str
+    sounds: Array
+    culprit: Array
+
+    def indices(self, counts: Array, offsets: Array) -> tuple[Array, Array]:
+        """As a call takes them, if it is to raise this."""
+        return jnp.where(self.sounds, -1, counts), jnp.where(self.sounds, self.culprit, offsets)
+
+
+def spread(
+    leaves: Sequence[Array],
+    order: slots.Order,
+    trip: Trip,
+    call: Call,
+    capacity: int,
+    alarm: Alarm | None,
+    *weights: Array,
+) -> list[Array]:
+    rows = [slots.spread(*_typed(x, order, call, *weights)) for x in leaves]
+    if alarm:
+        counts, offsets = alarm.indices(trip.send_counts, trip.send_offsets)
+        trip = trip._replace(send_counts=counts, send_offsets=offsets)
+    return travel(rows, trip, call, capacity, outward=True, alarm=alarm.text if alarm else "")
+
+
+def fetch(leaves: Sequence[Array], order: slots.Order, trip: Trip, call: Call) -> list[Array]:
+    """The row of each slot, in the order of `order`."""
+    return travel(leaves, trip.reversed(), call, order.rows.size, outward=False)
+
+
+def collect(
+    leaves: Sequence[Array], order: slots.Order, trip: Trip, call: Call, *weights: Array
+) -> list[Array]:
+    return [
+        slots.collect(*_typed(x, order, call, *weights)) for x in fetch(leaves, order, trip, call)
+    ]
+
+
+def _typed(x: Array, order: slots.Order, call: Call, *weights: Array) -> tuple[Any, ...]:
+    arrays = [x, *order, *weights]
+    x, row_slots, slot_rows, *rest = _variance.vary_together(arrays, call, like=arrays)
+    return x, slots.Order(row_slots, slot_rows), *rest
