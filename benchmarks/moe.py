@@ -22,7 +22,6 @@ from .timing import Session, Trial
 TIME, MEMORY = "dispatch and combine", "their peak memory"
 # Hidden size, experts, experts for each token, and the numbers of tokens on a rank.
 _SHAPES = {"gpu": (7168, 256, 8, (128, 4096)), "cpu": (64, 16, 4, (64,))}
-_RUNS = 4  # In one sample, without a wait between them.
 _SAMPLE = 1024
 
 
@@ -87,10 +86,16 @@ def _arguments(session: Session, tokens: int, width: int, experts: int, k: int) 
     return jax.block_until_ready((x, ids, weights, dy))
 
 
-def _repeat(compiled: Any, arguments: Any) -> Any:
-    for _ in range(_RUNS):
-        result = compiled(*arguments)
-    return result
+def _repeated(layer: Any, times: int, *arguments: Array) -> dict[str, Array]:
+    """So that starting a program does not count. The barriers keep each time whole and in turn."""
+
+    def once(trace: Array) -> tuple[Array, dict[str, Array]]:
+        own, trace = lax.optimization_barrier((arguments, trace))
+        result = lax.optimization_barrier(layer(*own))
+        return trace + sum(result[name][0, 0] for name in ("y", "dx", "dweights")), result
+
+    trace, result = once(lax.fori_loop(1, times, lambda _, trace: once(trace)[0], jnp.zeros(1)))
+    return {**result, "trace": trace}
 
 
 def run(session: Session) -> Iterator[None]:
@@ -109,16 +114,19 @@ def run(session: Session) -> Iterator[None]:
     for tokens in [max(1, size // (2 * width)) for size in session.sizes or ()] or lengths:
         size, capacity = tokens * width * 2, tokens * k * 5 // 4
         arguments, trials = _arguments(session, tokens, width, experts, k), []
+        times = 32 if size <= 2**22 else 4
         for name, contender, layer in layers:
             with session.attempt("moe", TIME, size, name):
                 bound = functools.partial(layer, experts=experts, capacity=capacity)
-                program = chains.sharded(bound, session.mesh)
-                compiled = contender.lower(program, *arguments).compile()
-                _verify(arguments, compiled(*arguments), n, experts, capacity)
-                used = compiled.memory_analysis()
+                once, repeated = (
+                    contender.lower(chains.sharded(program, session.mesh), *arguments).compile()
+                    for program in (bound, functools.partial(_repeated, jax.jit(bound), times))
+                )
+                used = once.memory_analysis()
                 peak = used.temp_size_in_bytes + used.output_size_in_bytes
                 session.rows.append(Row("moe", MEMORY, size, name, peak / 1e6, "MB"))
-                repeated = functools.partial(_repeat, compiled, arguments)
-                trials.append(Trial(TIME, size, name, repeated, _RUNS))
+                _verify(arguments, repeated(*arguments), n, experts, capacity)
+                timed = functools.partial(repeated, *arguments)
+                trials.append(Trial(TIME, size, name, timed, times))
         session.time("moe", trials)
         yield
