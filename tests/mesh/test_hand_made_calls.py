@@ -101,7 +101,13 @@ LIES = {
     "short tally": ALLTOALLV | {"results": [floats(4), *[ints(1)] * 4]},
     "capacity": SPREAD | {"capacity": 3},
     "too few places": SPREAD | {"choices": 2},
-    "missing weights": SPREAD | {"weighted": 1},
+    "missing tokens": SPREAD
+    | {
+        "step": 2,
+        "capacity": 1,
+        "results": [floats(1)],
+        "leaves": leaf(16, 4, concat=0, element=FLOAT32, row_bytes=16),
+    },
     "step": SPREAD | {"step": 1},
 }
 
