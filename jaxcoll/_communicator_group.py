@@ -39,7 +39,7 @@ class CommunicatorGroup(Group):
 
     @property
     def effects(self) -> set[Any]:
-        return {_ordering.effect_on(self.device)} if self.ordered else set()
+        return {_ordering.DeviceOrder(self.device)} if self.ordered else set()
 
     def rank(self) -> int:
         return self.own_rank

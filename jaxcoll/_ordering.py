@@ -26,13 +26,8 @@ class DeviceOrder(_jax_compat.Effect):
 
 
 @functools.cache
-def effect_on(device: jax.Device) -> DeviceOrder:
-    _install()
-    return DeviceOrder(device)
-
-
-@functools.cache
-def _install() -> None:
+def install() -> None:
+    """Runs before any call is traced, for the first one may be in a backward rule."""
     _jax_compat.declare_ordered(DeviceOrder, before_dispatch=_before_dispatch)
     # Before JAX's own wait, which would print an error that the program has dealt with.
     atexit.register(wait)
