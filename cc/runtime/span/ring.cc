@@ -50,8 +50,7 @@ void Ring::Cancel(std::span<const std::shared_ptr<Track>> tracks, int64_t run,
                   const Status& cause) {
   std::lock_guard lock(mutex_);
   if (failed_here_ == run || tracks.empty()) return;
-  for (const std::shared_ptr<Track>& track : tracks)
-    cancelled_.emplace_back(run, track->ItemOf(run));
+  for (const std::shared_ptr<Track>& track : tracks) cancelled_.emplace_back(run, track);
   cause_ = cause;
   Wake();
 }
@@ -136,7 +135,9 @@ bool Ring::Confer() {
   {
     std::lock_guard lock(mutex_);
     for (const Visit& visit : visits_) agenda.waiting.push_back(visit.track->ItemOf(visit.run));
-    for (const auto& [run, item] : std::exchange(cancelled_, {})) agenda.cancelled.push_back(item);
+    for (const auto& [run, track] : std::exchange(cancelled_, {})) {
+      agenda.cancelled.push_back(track->ItemOf(run));
+    }
     agenda.cause = std::exchange(cause_, {});
     if (visits_.empty()) {
       agenda.label = std::make_shared<const Label>(Label{"the notice of a failed run", "jaxcoll"});

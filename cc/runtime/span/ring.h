@@ -84,8 +84,10 @@ class Ring {
   std::mutex mutex_;
   std::condition_variable changed_;
   bool serving_ = false;
-  std::vector<Visit> visits_;                        // Others only append.
-  std::vector<std::pair<int64_t, Item>> cancelled_;  // With their run.
+  std::vector<Visit> visits_;  // Others only append.
+  // Runs and their sites. They are named only when posted: a call that is being made meanwhile
+  // would still pass for the site's first, and so for that of any later run.
+  std::vector<std::pair<int64_t, std::shared_ptr<Track>>> cancelled_;
   std::optional<int64_t> failed_here_;  // A run whose failure the whole group has seen.
   Status cause_;
 };
