@@ -125,10 +125,8 @@ def _meet_by_variable(prefix: str, timeout: float) -> Iterator[Seat]:
 
 @contextlib.contextmanager
 def _meet_at_coordinator(prefix: str, timeout: float) -> Iterator[Seat]:
-    state = _jax_compat.distributed_state()
-    store = _stores.CoordinatorStore(state.client, prefix)
-    host = (state.coordinator_address or "").rpartition(":")[0]
-    yield _id_exchange.over_store(store, state.num_processes, state.process_id, timeout, host)
+    state, store = _jax_compat.distributed_state(), _stores.CoordinatorStore(prefix)
+    yield _id_exchange.over_store(store, state.num_processes, state.process_id, timeout, store.host)
 
 
 @contextlib.contextmanager

@@ -81,9 +81,9 @@ class Communicator:
             core = _core.join(
                 *seat,
                 name=ring.label,
-                gpu=setup.marker is not None,
+                gpu=setup.device.platform == "gpu",
                 ordinal=setup.ordinal,
-                device_memory=0 if setup.marker is None else setup.marker.unsafe_buffer_pointer(),
+                device_memory=_devices.memory_address(setup.device),
                 transport=settings.transport,
                 checks=settings.checks,
                 timeout=seconds,

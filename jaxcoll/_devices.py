@@ -1,6 +1,7 @@
-"""A communicator's device."""
+"""The device of a communicator, whether the user's or the hidden one of a mesh."""
 
 import dataclasses
+import functools
 import numbers
 import os
 from typing import Any
@@ -19,13 +20,12 @@ class Setup:
     device: jax.Device
     timeout: float
     checks: bool
-    marker: jax.Array | None  # Its address tells the GPU transport which device this is.
     process: int
 
     @property
     def ordinal(self) -> int:
         """The number by which XLA names the device to a handler."""
-        return self.device.id if self.marker is None else self.device.local_hardware_id
+        return self.device.local_hardware_id if self.device.platform == "gpu" else self.device.id
 
 
 def find(device: Any) -> jax.Device:
@@ -44,17 +44,25 @@ def find(device: Any) -> jax.Device:
 
 
 def set_up(device: jax.Device, timeout: float, checks: bool) -> Setup:
-    marker = None
     if device.platform == "cpu":
         _runtime.prepare("cpu")
         _mpi.locate()
     elif device.platform == "gpu" and "cuda" in device.client.platform_version:
         _runtime.prepare("cuda")
-        with jax.ensure_compile_time_eval():
-            marker = jax.device_put(np.zeros(1, np.int32), device).block_until_ready()
     else:
         raise UsageError(
             f"device={device!r} is neither a CPU nor a CUDA device, which a communicator needs. "
             "On other platforms, use a mesh axis as the group."
         )
-    return Setup(device, timeout, checks, marker, os.getpid())
+    return Setup(device, timeout, checks, os.getpid())
+
+
+def memory_address(device: jax.Device) -> int:
+    """An address on a GPU, from which the core learns which one it is. 0 for a CPU."""
+    return _marker(device).unsafe_buffer_pointer() if device.platform == "gpu" else 0
+
+
+@functools.cache
+def _marker(device: jax.Device) -> jax.Array:
+    with jax.ensure_compile_time_eval():
+        return jax.device_put(np.zeros(1, np.int32), device).block_until_ready()

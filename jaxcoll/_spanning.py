@@ -12,9 +12,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import numpy as np
 
-from jaxcoll import _config, _core, _errors, _id_exchange, _jax_compat, _mpi, _stores
+from jaxcoll import _config, _core, _devices, _errors, _id_exchange, _jax_compat, _mpi, _stores
 
 # In the order of `Code` in cc/core/status.h.
 _CODES = (
@@ -34,18 +33,16 @@ _joined: dict[tuple[str, int], _core.Communicator] = {}
 def _join(gpu: bool, ids: Sequence[int], transport: str, checks: bool, rank: int, name: str) -> int:
     group = hashlib.sha256(repr((gpu, list(ids), transport, checks)).encode()).hexdigest()
     _generations[group, rank] += 1
-    state = _jax_compat.distributed_state()
-    store = _stores.CoordinatorStore(state.client, f"jaxcoll/{group}/{_generations[group, rank]}")
-    host = (state.coordinator_address or "").rpartition(":")[0]
+    store = _stores.CoordinatorStore(f"jaxcoll/{group}/{_generations[group, rank]}")
     timeout = _config.settings().timeout
-    seat = _id_exchange.over_store(store, len(ids), rank, timeout, host)
+    seat = _id_exchange.over_store(store, len(ids), rank, timeout, store.host)
     devices = jax.local_devices(backend="gpu" if gpu else "cpu")
     (device,) = [device for device in devices if device.id == ids[rank]]
     _joined[group, rank] = _core.join(
         *seat,
         name=name,
         gpu=gpu,
-        device_memory=_marker(device).unsafe_buffer_pointer() if gpu else 0,
+        device_memory=_devices.memory_address(device),
         transport=transport,
         checks=checks,
         timeout=timeout,
@@ -60,13 +57,6 @@ def _join_for_core(*arguments: Any) -> int | tuple[int, str, tuple[int, ...]]:
     except Exception as error:
         code = _CODES.index(type(error)) + 1 if type(error) in _CODES else len(_CODES)
         return code, f"joining {arguments[-1]}: {error}", getattr(error, "ranks", ())
-
-
-@functools.cache
-def _marker(device: jax.Device) -> jax.Array:
-    """An array from which the core learns the GPU. It is made early, while the device is free."""
-    with jax.ensure_compile_time_eval():
-        return jax.device_put(np.zeros(1, np.uint8), device)
 
 
 @functools.cache
@@ -93,7 +83,7 @@ def attributes(platform: str) -> dict[str, Any]:
     _core.begin_program(program, jax.process_index())
     for device in devices:
         if platform == "cuda" and device.process_index == jax.process_index():
-            _marker(device)
+            _devices.memory_address(device)  # It allocates once: now, while the device is free.
     return {
         "program": program,
         "devices": [device.id for device in devices],

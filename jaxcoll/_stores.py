@@ -7,10 +7,10 @@ import os
 import pathlib
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 
+from jaxcoll import _jax_compat
 from jaxcoll._errors import CollectiveTimeoutError, UsageError
 
 _SECONDS_TO_LINGER = 2.0
@@ -19,8 +19,10 @@ _SECONDS_TO_LINGER = 2.0
 class CoordinatorStore:
     """That of `jax.distributed`."""
 
-    def __init__(self, client: Any, prefix: str) -> None:
-        self._client, self._prefix = client, prefix
+    def __init__(self, prefix: str) -> None:
+        state = _jax_compat.distributed_state()
+        self._client, self._prefix = state.client, prefix
+        self.host = (state.coordinator_address or "").rpartition(":")[0]
 
     def put(self, key: str, value: str) -> None:
         self._client.key_value_set(f"{self._prefix}/{key}", value)
