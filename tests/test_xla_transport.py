@@ -13,6 +13,7 @@ import reference
 from conformance import catalog
 from conformance.cases import assert_same, numbers
 from jaxcoll._xla import lowering
+from mesh.programs import settings
 
 pytestmark = [pytest.mark.devices(4), pytest.mark.filterwarnings("ignore:jaxcoll is using")]
 
@@ -21,9 +22,8 @@ AXIS = "devices"
 
 @pytest.fixture
 def forced():
-    previous = jaxcoll.configure(transport="xla")
-    yield
-    jaxcoll.configure(**previous)
+    with settings(transport="xla"):
+        yield
 
 
 def sharded(function, mesh):
@@ -81,23 +81,16 @@ def test_raise_is_refused_where_it_might_be_needed(mesh, function):
 
 
 def test_another_transport_is_refused_there(mesh):
-    previous = jaxcoll.configure(transport="nccl")
-    try:
-        with pytest.raises(jaxcoll.UsageError, match="'nccl' cannot serve a mesh of tpu"):
-            lowered(lambda x: jaxcoll.allgather(x, AXIS), mesh, "tpu")
-    finally:
-        jaxcoll.configure(**previous)
+    refused = pytest.raises(jaxcoll.UsageError, match="'nccl' cannot serve a mesh of tpu")
+    with settings(transport="nccl"), refused:
+        lowered(lambda x: jaxcoll.allgather(x, AXIS), mesh, "tpu")
 
 
 def test_communicator_is_refused_there():
-    previous = jaxcoll.configure(transport="auto")
-    try:
-        with jaxcoll.Communicator(jaxcoll.unique_id(), 1, 0) as comm:
-            traced = jax.jit(lambda x: jaxcoll.allreduce(x, comm)).trace(1.0)
-            with pytest.raises(jaxcoll.UsageError, match="cannot run on tpu"):
-                traced.lower(lowering_platforms=("tpu",))
-    finally:
-        jaxcoll.configure(**previous)
+    with settings(transport="auto"), jaxcoll.Communicator(jaxcoll.unique_id(), 1, 0) as comm:
+        traced = jax.jit(lambda x: jaxcoll.allreduce(x, comm)).trace(1.0)
+        with pytest.raises(jaxcoll.UsageError, match="cannot run on tpu"):
+            traced.lower(lowering_platforms=("tpu",))
 
 
 def test_static_counts_that_fit_may_raise(mesh, forced):
@@ -133,10 +126,7 @@ def test_axes_out_of_the_meshs_order(mesh, subgroups):
                 jaxcoll.alltoallv(x, counts, capacity=3, on_overflow="drop", **options),
             ]
 
-        previous = jaxcoll.configure(transport=transport)
-        try:
+        with settings(transport=transport):
             return sharded(function, grid)(np.hstack(numbers(4, (8,))))
-        finally:
-            jaxcoll.configure(**previous)
 
     assert_same(results("xla"), results("auto"))

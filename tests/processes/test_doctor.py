@@ -7,6 +7,7 @@ import pytest
 
 import jaxcoll
 from jaxcoll._cli import main, trials
+from mesh.programs import settings
 
 
 @pytest.fixture
@@ -17,9 +18,8 @@ def doctor(capsys, monkeypatch, mesh):
     every = trials._trials
     few = ("broadcast", "permute")
     monkeypatch.setattr(trials, "_trials", lambda n: {op: every(n)[op] for op in few})
-    previous = jaxcoll.configure()
-    yield lambda *arguments: (main(["doctor", *arguments]), capsys.readouterr().out)
-    jaxcoll.configure(**previous)
+    with settings():
+        yield lambda *arguments: (main(["doctor", *arguments]), capsys.readouterr().out)
 
 
 def test_a_sound_installation(doctor):

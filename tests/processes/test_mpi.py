@@ -15,6 +15,7 @@ import pytest
 
 import jaxcoll
 import pools
+from mesh.programs import settings
 
 from .common import assert_errors, error_of
 
@@ -83,10 +84,9 @@ def test_abort_ends_transfers_and_leaves_mpi_usable(job):
 def test_without_an_mpi_launcher_every_rank_is_told_to_use_one(trio):
     def rank(world):
         job_id = jaxcoll.replicate(jaxcoll.unique_id() if world.rank == 0 else None, world)
-        previous = jaxcoll.configure(transport="mpi")
-        error = error_of(jaxcoll.Communicator, job_id, 3, world.rank, device=jax.devices("cpu")[0])
-        jaxcoll.configure(**previous)
-        return error
+        cpu = jax.devices("cpu")[0]
+        with settings(transport="mpi"):
+            return error_of(jaxcoll.Communicator, job_id, 3, world.rank, device=cpu)
 
     assert_errors(trio.run(rank), jaxcoll.UsageError, "mpiexec")
 
