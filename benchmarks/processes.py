@@ -1,10 +1,11 @@
-"""Collectives between CPU processes: jaxcoll, checks on, beside mpi4jax.
+"""Collectives between CPU processes: jaxcoll, checks on, beside mpi4jax and beside checks off.
 
     mpiexec -n 2 python -m benchmarks.processes
 
 Each op is chained in one `jit`, the libraries take turns, and a time is the median over the rounds
 of the slowest rank's. Sizes are per rank, and for allgather the gathered size. Every result is
-verified before it is timed.
+verified before it is timed. The suite "process-checks" is the time with checks on over that with
+checks off: the median of the rounds' ratios.
 """
 
 import argparse
@@ -31,6 +32,7 @@ SUITES = {
     "processes": [(8 * KIB, 100), (MIB, 32), (16 * MIB, 8)],
     "process-calls": [(8 * KIB, 1)],  # Mostly JAX's dispatch.
 }
+CHECKS = "process-checks"
 
 
 def ops(comm):
@@ -77,7 +79,7 @@ def seconds(program, x):
 
 
 def measure(name, ours, theirs, reference, nbytes, length, rounds):
-    """Microseconds for one call: a row for each library, a column for each round."""
+    """Microseconds for one call: a row for each of the two, a column for each round."""
     columns = nbytes // 4 // SIZE // (SIZE if name == "allgather" else 1)
     xs = np.random.default_rng(0).random((SIZE, SIZE, columns), np.float32)
     x = jax.device_put(xs[RANK])
@@ -86,8 +88,27 @@ def measure(name, ours, theirs, reference, nbytes, length, rounds):
     for op, program in zip((ours, theirs), programs, strict=True):
         np.testing.assert_array_equal(jax.jit(op)(x), reference(xs)[RANK])
         np.testing.assert_array_equal(program(x), chained(reference, length)(xs)[RANK])
-    times = [[seconds(program, x) for program in programs] for _ in range(rounds)]
-    return np.transpose(times) / length * 1e6
+    times = np.empty((2, rounds))
+    for turn in range(rounds):
+        for i in (1, 0) if turn % 2 else (0, 1):
+            times[i, turn] = seconds(programs[i], x)
+    return times / length * 1e6
+
+
+def summary(suite, name, nbytes, contender, samples, unit="us"):
+    low, median, high = np.percentile(samples, [25, 50, 75]).tolist()
+    return Row(suite, name, nbytes, contender, median, unit, spread=(high - low) / median)
+
+
+def cost_of_checks(comm, rounds):
+    jaxcoll.configure(checks="off")
+    with jaxcoll.Communicator.from_mpi(WORLD) as unchecked:
+        without = ops(unchecked)
+        for name, (checked, _, reference) in ops(comm).items():
+            for nbytes, length in SUITES["processes"]:
+                pair = checked, without[name][0]
+                on, off = measure(name, *pair, reference, nbytes, length, rounds)
+                yield summary(CHECKS, name, nbytes, comm.transport, on / off, "x")
 
 
 def main():
@@ -103,10 +124,8 @@ def main():
         for (name, functions), (nbytes, length) in itertools.product(ops(comm).items(), lengths):
             times = measure(name, *functions, nbytes, length, args.rounds)
             for contender, column in zip((comm.transport, "mpi4jax"), times, strict=True):
-                low, median, high = np.percentile(column, [25, 50, 75]).tolist()
-                rows.append(
-                    Row(suite, name, nbytes, contender, median, spread=(high - low) / median)
-                )
+                rows.append(summary(suite, name, nbytes, contender, column))
+    rows += cost_of_checks(comm, args.rounds)
     if RANK > 0:
         return
 
@@ -118,7 +137,7 @@ def main():
         "command": f"mpiexec -n {SIZE} python -m benchmarks.processes",
     }
     print(*machine.values(), sep="; ")
-    for suite in SUITES:
+    for suite in [*SUITES, CHECKS]:
         print(f"\n{suite}\n{results.table([row for row in rows if row.suite == suite])}")
     verdicts = list(targets.judge(rows))
     print(f"\n{targets.table(verdicts)}")
