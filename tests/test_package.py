@@ -1,10 +1,14 @@
 """What importing the package does, and what it exposes."""
 
 import json
+import os
 import pathlib
+import shutil
 import subprocess
 import sys
 import tomllib
+
+import pytest
 
 import jaxcoll
 
@@ -33,6 +37,21 @@ print(json.dumps([before, state()]))
 
 OLD_JAX = "import jax; jax.__version__ = '0.9.1'; import jaxcoll"
 
+LOAD_GPU_LIBRARIES = """
+from jaxcoll import CollectiveError, _core
+
+for load in (_core.describe_nccl, _core.describe_nvrtc):
+    try:
+        load()
+    except CollectiveError as error:
+        print(error)
+"""
+
+OLD_GPU_LIBRARIES = """
+int ncclGetVersion(int* version) { *version = 21403; return 0; }
+int nvrtcVersion(int* major, int* minor) { *major = 11; *minor = 8; return 0; }
+"""
+
 
 def test_import_starts_no_back_end_thread_or_socket():
     before, after = json.loads(subprocess.check_output([sys.executable, "-c", IMPORT], timeout=60))
@@ -46,6 +65,35 @@ def test_unsupported_jax_is_refused_with_what_to_install():
     )
     assert "ImportError: jaxcoll does not support jax 0.9.1" in done.stderr
     assert "jax>=0.10.2" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize(
+    ("source", "complaints"),
+    [
+        (None, ["NCCL could not be loaded", "NVRTC could not be loaded"]),
+        (OLD_GPU_LIBRARIES, ["NCCL 2.14.3 (", "NVRTC 11.8 ("]),
+    ],
+    ids=["unloadable", "old"],
+)
+def test_unfit_nccl_and_nvrtc_are_refused_with_what_to_install(tmp_path, source, complaints):
+    library = tmp_path / "libnccl.so.2"
+    library.touch()  # An empty file hides the system's copy.
+    if source:
+        compiler = shutil.which("cc") or pytest.skip("needs a C compiler")
+        command = [compiler, "-shared", "-fPIC", "-xc", "-", "-o", library]
+        subprocess.run(command, input=source, text=True, check=True)
+    for name in ("libnvrtc.so.12", "libnvrtc.so.13"):
+        shutil.copy(library, tmp_path / name)
+    folders = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
+    lines = subprocess.check_output(
+        [sys.executable, "-c", LOAD_GPU_LIBRARIES],
+        env=os.environ | {"LD_LIBRARY_PATH": folders},
+        text=True,
+        timeout=60,
+    ).splitlines()
+    for line, complaint in zip(lines, complaints, strict=True):
+        assert line.startswith(complaint)
+        assert "pip install 'jaxcoll[cuda13]'" in line
 
 
 def test_no_name_is_public_by_accident():
