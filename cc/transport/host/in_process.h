@@ -17,12 +17,14 @@ class Schedule {
  public:
   Schedule(const Call& call, std::span<const Plan> plans);
 
+  void Prefetch() const;
+
   // Returns when all is done. `requests` is by rank.
   void Run(std::span<const Request* const> requests, Workers& workers) const;
 
  private:
   struct Task {
-    enum class Kind { kCopy, kFill, kReduce, kReduceForAll } kind;
+    enum class Kind { kCopy, kCopyToAll, kFill, kReduce, kReduceForAll } kind;
     int leaf;
     int source;
     int destination;
@@ -32,7 +34,7 @@ class Schedule {
     int64_t end;
   };
 
-  void Add(Task task);
+  void Add(Task task, int copies);
   static void Execute(const Task& task, std::span<const Request* const> requests);
 
   std::vector<Task> tasks_;
