@@ -46,6 +46,8 @@ int64_t History::Begin(std::shared_ptr<const Label> label) {
   std::lock_guard lock(mutex_);
   ++calls_;
   entries_[calls_ % kLength] = {calls_, std::move(label), State::kWaiting, now};
+  // The next call drops that label, which has long left the cache.
+  __builtin_prefetch(entries_[(calls_ + 1) % kLength].label.get());
   return calls_;
 }
 

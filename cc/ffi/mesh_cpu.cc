@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "control/mesh/meetings.h"
+#include "core/recycle.h"
 #include "ffi/mesh.h"
+#include "ffi/reply.h"
 #include "ffi/state.h"
 #include "runtime/cpu_site.h"
 
@@ -29,11 +31,14 @@ class XlaWorkers : public Workers {
   xf::ThreadPool& pool_;
 };
 
-struct PromisedSeat : CpuSeat {
-  xf::Promise promise;
+struct HandlerSeat final : CpuSeat, Reply {
+  void Release(const Status& status) override { Set(status); }
 
-  void Release(const Status& status) override {
-    status.ok() ? promise.SetAvailable() : promise.SetError(ToError(status));
+  void Clear() {
+    Reset();
+    request.inputs.clear();
+    request.outputs.clear();
+    request = {.inputs = std::move(request.inputs), .outputs = std::move(request.outputs)};
   }
 };
 
@@ -45,12 +50,13 @@ Result<std::unique_ptr<MeshSite<CpuSite>>> MakeCpuSite(Attributes& attributes) {
   return made;
 }
 
-xf::Future ExecuteOnCpu(State<MeshSite<CpuSite>>* state, xf::RunId run, xf::ThreadPool pool,
-                        xf::Dictionary, xf::RemainingArgs operands, xf::RemainingRets results) {
-  const auto seat = std::make_shared<PromisedSeat>();
-  xf::Future future(seat->promise);
+std::shared_ptr<Reply> ExecuteOnCpu(State<MeshSite<CpuSite>>* state, xf::RunId run,
+                                    xf::ThreadPool pool, xf::Dictionary, xf::RemainingArgs operands,
+                                    xf::RemainingRets results) {
+  std::shared_ptr<HandlerSeat> seat = Recycled<HandlerSeat>();
   const Status refusal = Guarded([&]() -> Status {
     const auto& [local, spanning] = *state->value;
+    local->Prefetch();
     const Site& site = local->site();
     JAXCOLL_TRY(DecodeRequest(site.call, operands, results, 0, seat->request));
     JAXCOLL_ASSIGN(const uint32_t* position, LastOperand(site.call, operands));
@@ -64,7 +70,7 @@ xf::Future ExecuteOnCpu(State<MeshSite<CpuSite>>* state, xf::RunId run, xf::Thre
     return {};
   });
   if (!refusal.ok()) seat->Release(FailRun(run.run_id, refusal, /*strands_others=*/false));
-  return future;
+  return seat;
 }
 
 XLA_FFI_DEFINE_HANDLER(kExecuteOnCpu, ExecuteOnCpu,

@@ -6,16 +6,24 @@
 
 namespace jaxcoll {
 
-void CpuSite::Enter(int64_t run, int position, const std::shared_ptr<CpuSeat>& seat,
-                    Workers& workers) {
+void CpuSite::Prefetch() const {
+  __builtin_prefetch(site_.call.leaves.data());
+  __builtin_prefetch(site_.call.label.get());
+  __builtin_prefetch(pace_.get());
+  if (planned_.load(std::memory_order_acquire)) dense_schedule_->Prefetch();
+}
+
+void CpuSite::Enter(int64_t run, int position, std::shared_ptr<CpuSeat> held, Workers& workers) {
   const Call& call = site_.call;
+  CpuSeat* const seat = held.get();
   const int rank = seat->request.rank = site_.partition->rank(position);
   // Ranks that meet here share one Call, so only their counts can disagree.
   Proposal proposal;
   if (call.counted()) proposal.words = PackCounts(call, seat->request.indices);
   seat->ParkIfSlow(*pace_);
-  Result<std::shared_ptr<Meeting>> arrived = Arrive({&site_, run, position, Arrival::Purpose::kCall,
-                                                     /*blocks=*/false, std::move(proposal), seat});
+  Result<std::shared_ptr<Meeting>> arrived =
+      Arrive({&site_, run, position, Arrival::Purpose::kCall,
+              /*blocks=*/false, std::move(proposal), std::move(held)});
   if (!arrived.ok()) return seat->Release(FailRun(run, arrived.status(), false));
   if (*arrived == nullptr) return seat->Linger();
 
@@ -26,20 +34,23 @@ void CpuSite::Enter(int64_t run, int position, const std::shared_ptr<CpuSeat>& s
     for (const std::shared_ptr<Seat>& each : meeting.seats) each->Release(cause);
     return;
   }
-  Resume(std::move(meeting.seats), rank, pace_, workers, began);
+  Resume(meeting.seats, rank, pace_, workers, began);
 }
 
 Status CpuSite::Move(const Meeting& meeting, Workers& workers) {
   const Call& call = site_.call;
-  std::vector<const Request*> requests(call.size);
+  thread_local std::vector<const Request*> storage;
+  storage.resize(call.size);
+  const std::span requests(storage);
   for (int rank = 0; rank < call.size; ++rank) {
     requests[rank] = &static_cast<const CpuSeat&>(*meeting.seats[rank]).request;
   }
   std::vector<Plan> plans;
   if (!call.counted()) {
-    std::call_once(planned_, [&] {
+    std::call_once(planning_, [&] {
       for (int rank = 0; rank < call.size; ++rank) plans.push_back(PlanStatic(call, rank));
       dense_schedule_.emplace(call, plans);
+      planned_.store(true, std::memory_order_release);
     });
     dense_schedule_->Run(requests, workers);
     return {};

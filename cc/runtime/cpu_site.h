@@ -2,6 +2,7 @@
 // XLA's thread pool: the last to arrive judges the call and moves the data for all.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -24,16 +25,21 @@ class CpuSite {
 
   const Site& site() const { return site_; }
 
-  // Any thread. `seat` is released exactly once, maybe before this returns.
-  void Enter(int64_t run, int position, const std::shared_ptr<CpuSeat>& seat, Workers& workers);
+  // Any thread. A site is seldom still in the cache, and this lets its misses overlap.
+  void Prefetch() const;
+
+  // Any thread. `seat` is released exactly once, maybe before this returns. The caller keeps a
+  // reference to it until then.
+  void Enter(int64_t run, int position, std::shared_ptr<CpuSeat> seat, Workers& workers);
 
  private:
   Status Move(const Meeting& meeting, Workers& workers);
 
   const Site site_;
   const std::shared_ptr<Pace> pace_ = std::make_shared<Pace>();
-  std::once_flag planned_;
+  std::once_flag planning_;
   std::optional<host::Schedule> dense_schedule_;
+  std::atomic<bool> planned_ = false;  // Publishes the schedule.
 };
 
 }  // namespace jaxcoll

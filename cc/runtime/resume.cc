@@ -6,6 +6,7 @@
 
 #include "control/ticker.h"
 #include "core/immortal.h"
+#include "core/recycle.h"
 #include "core/spin.h"
 
 namespace jaxcoll {
@@ -23,17 +24,25 @@ constexpr int kSlowRounds = 32;
 
 // Seats that one thread is working through.
 struct Batch {
-  Batch(std::vector<std::shared_ptr<Seat>> seats, std::shared_ptr<Pace> pace)
-      : seats(std::move(seats)), pace(std::move(pace)) {}
-
   std::vector<std::shared_ptr<Seat>> seats;
   std::shared_ptr<Pace> pace;
   std::atomic<size_t> claimed = 0;  // Publishes only its own value.
   bool seen = false;                // By the watchdog, under its lock.
+  int excuses = 0;                  // For slow ranks. It belongs to the working thread.
 
   std::shared_ptr<Seat> Claim() {
     const size_t i = claimed.fetch_add(1, std::memory_order_relaxed);
-    return i < seats.size() ? seats[i] : nullptr;
+    return i < seats.size() ? std::move(seats[i]) : nullptr;
+  }
+
+  void MarkSlow() const { pace->slow_rounds.store(kSlowRounds, std::memory_order_relaxed); }
+
+  void Clear() {
+    seats.clear();
+    pace.reset();
+    claimed.store(0, std::memory_order_relaxed);
+    seen = false;
+    excuses = 0;
   }
 };
 
@@ -58,7 +67,10 @@ class Rescuer {
     std::unique_lock lock(lock_);
     for (Batch* batch : batches_) {
       if (!std::exchange(batch->seen, true)) continue;
-      while (std::shared_ptr<Seat> seat = batch->Claim()) stranded.push_back(std::move(seat));
+      while (std::shared_ptr<Seat> seat = batch->Claim()) {
+        batch->MarkSlow();
+        stranded.push_back(std::move(seat));
+      }
     }
     const bool busy = !batches_.empty();
     lock.unlock();
@@ -76,29 +88,33 @@ class Rescuer {
 
 // What a thread that releases seats has still to do. Handlers that it reaches add to that.
 struct Shift {
-  std::vector<std::unique_ptr<Batch>> batches;
-  Clock::time_point since;  // Of the present release, not counting work done for a whole group.
+  std::vector<std::shared_ptr<Batch>> batches;
+  Batch* timed = nullptr;  // The one of them whose rank is running, since `since`.
+  Clock::time_point since;
 
-  void Add(std::vector<std::shared_ptr<Seat>> seats, std::shared_ptr<Pace> pace) {
-    Immortal<Rescuer>().Add(
-        *batches.emplace_back(std::make_unique<Batch>(std::move(seats), std::move(pace))));
+  void Add(std::shared_ptr<Batch> batch) {
+    Immortal<Rescuer>().Add(*batches.emplace_back(std::move(batch)));
+  }
+
+  void StopTiming(Clock::time_point now) {
+    if (timed && now - since > kQuick && timed->excuses-- <= 0) timed->MarkSlow();
+    timed = nullptr;
+    since = now;
   }
 };
 thread_local Shift* shift = nullptr;
 
-void Work(std::vector<std::shared_ptr<Seat>> seats, std::shared_ptr<Pace> pace) {
+void Work(std::shared_ptr<Batch> first) {
   Shift mine;
   Shift* const outer = std::exchange(shift, &mine);
-  mine.Add(std::move(seats), std::move(pace));
+  mine.Add(std::move(first));
+  mine.since = Clock::now();
   for (; !mine.batches.empty(); mine.batches.erase(mine.batches.begin())) {
     Batch& batch = *mine.batches.front();
-    mine.since = Clock::now();
     while (const std::shared_ptr<Seat> seat = batch.Claim()) {
+      mine.timed = &batch;
       seat->Release({});
-      const Clock::time_point now = Clock::now();
-      if (now - std::exchange(mine.since, now) > kQuick) {
-        batch.pace->slow_rounds.store(kSlowRounds, std::memory_order_relaxed);
-      }
+      mine.StopTiming(Clock::now());
     }
     Immortal<Rescuer>().Remove(batch);
   }
@@ -109,6 +125,7 @@ void Work(std::vector<std::shared_ptr<Seat>> seats, std::shared_ptr<Pace> pace) 
 
 void ParkingSeat::ParkIfSlow(const Pace& pace) {
   parks_ = !shift && pace.slow_rounds.load(std::memory_order_relaxed) > 0;
+  gone_ = false;
 }
 
 void ParkingSeat::Linger() {
@@ -129,24 +146,44 @@ bool ParkingSeat::ReleaseIfParked() {
   return true;
 }
 
-void Resume(std::vector<std::shared_ptr<Seat>> seats, int own, const std::shared_ptr<Pace>& pace,
+void Resume(std::vector<std::shared_ptr<Seat>>& seats, int own, const std::shared_ptr<Pace>& pace,
             Workers& workers, Clock::time_point began) {
-  if (shift) shift->since += Clock::now() - began;
-  const auto schedule = [&](std::vector<std::shared_ptr<Seat>> some) {
-    workers.Schedule([some = std::move(some), pace]() mutable { Work(std::move(some), pace); });
+  Shift* const here = shift;
+  if (here) here->StopTiming(began);
+  const auto new_batch = [&] {
+    std::shared_ptr<Batch> batch = Recycled<Batch>();
+    batch->pace = pace;
+    return batch;
+  };
+  const auto schedule = [&](std::shared_ptr<Batch> batch) {
+    workers.Schedule([batch = std::move(batch)]() mutable { Work(std::move(batch)); });
   };
   const int slow_rounds = pace->slow_rounds.load(std::memory_order_relaxed);
-  const std::shared_ptr<Seat> mine = std::move(seats[own]);
+  std::shared_ptr<Seat> mine = std::move(seats[own]);
   std::erase_if(seats, [](const std::shared_ptr<Seat>& seat) {
     return !seat || static_cast<ParkingSeat&>(*seat).ReleaseIfParked();
   });
   if (slow_rounds == 0 && !seats.empty()) {
-    seats.push_back(mine);
-    return shift ? shift->Add(std::move(seats), pace) : schedule(std::move(seats));
+    std::shared_ptr<Batch> batch = new_batch();
+    // One slow rank of several was most likely interrupted, and threads would not help it anyway.
+    batch->excuses = seats.size() > 1;
+    batch->seats.swap(seats);
+    if (!here) {
+      batch->seats.push_back(std::move(mine));
+      return schedule(std::move(batch));
+    }
+    here->timed = batch.get();
+    here->since = Clock::now();
+    here->Add(std::move(batch));
+  } else {
+    pace->slow_rounds.store(seats.empty() ? std::max(slow_rounds - 1, 0) : 0,
+                            std::memory_order_relaxed);
+    for (std::shared_ptr<Seat>& seat : seats) {
+      std::shared_ptr<Batch> batch = new_batch();
+      batch->seats.push_back(std::move(seat));
+      schedule(std::move(batch));
+    }
   }
-  pace->slow_rounds.store(seats.empty() ? std::max(slow_rounds - 1, 0) : 0,
-                          std::memory_order_relaxed);
-  for (std::shared_ptr<Seat>& seat : seats) schedule({std::move(seat)});
   // Its handler has not returned, so this runs nothing.
   mine->Release({});
 }

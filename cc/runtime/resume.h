@@ -45,9 +45,10 @@ class ParkingSeat : public Seat {
   bool gone_ = false;
 };
 
-// For the last rank to arrive, from its handler: releases all `seats`, which are ParkingSeats, with
-// success. `own` is its rank, and `began` is when it began to work for the group.
-void Resume(std::vector<std::shared_ptr<Seat>> seats, int own, const std::shared_ptr<Pace>& pace,
+// For the last rank to arrive, from its handler: takes all `seats`, which are ParkingSeats, and
+// releases them with success. `own` is its rank, and `began` is when it began to work for the
+// group.
+void Resume(std::vector<std::shared_ptr<Seat>>& seats, int own, const std::shared_ptr<Pace>& pace,
             Workers& workers, std::chrono::steady_clock::time_point began);
 
 }  // namespace jaxcoll

@@ -49,6 +49,12 @@ struct Meeting {
 
   std::chrono::steady_clock::time_point opened;
   bool warned = false;
+
+  void Clear() {
+    round.proposals.clear();
+    seats.clear();
+    *this = {.round = {.proposals = std::move(round.proposals)}, .seats = std::move(seats)};
+  }
 };
 
 }  // namespace jaxcoll

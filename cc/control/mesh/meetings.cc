@@ -12,6 +12,7 @@
 #include "control/ticker.h"
 #include "core/immortal.h"
 #include "core/log.h"
+#include "core/recycle.h"
 #include "core/spin.h"
 #include "core/text.h"
 
@@ -28,7 +29,7 @@ constexpr size_t kFailedRuns = 256;
 
 class Meetings {
  public:
-  Result<std::shared_ptr<Meeting>> Arrive(Arrival arrival);
+  Result<std::shared_ptr<Meeting>> Arrive(Arrival&& arrival);
   Status FailRun(int64_t run, const Status& cause, bool strands_others, bool all_meetings);
 
   Status RunFailure(int64_t run) {
@@ -71,7 +72,7 @@ Status Meetings::CauseOf(int64_t run) const {
   return {};
 }
 
-Result<std::shared_ptr<Meeting>> Meetings::Arrive(Arrival arrival) {
+Result<std::shared_ptr<Meeting>> Meetings::Arrive(Arrival&& arrival) {
   const Site& site = *arrival.site;
   const Partition::Group& group = site.partition->group(arrival.position);
   const int rank = site.partition->rank(arrival.position);
@@ -83,9 +84,14 @@ Result<std::shared_ptr<Meeting>> Meetings::Arrive(Arrival arrival) {
   arrivals_since_tick_ = true;
   const auto [entry, opens] = open_.try_emplace({arrival.run, &site, &group});
   if (opens) {
-    entry->second = std::make_shared<Meeting>(
-        Meeting{&site, &group, arrival.run, arrival.blocks, committed, Round{group.name}});
+    entry->second = Recycled<Meeting>();
     Meeting& meeting = *entry->second;
+    meeting.site = &site;
+    meeting.group = &group;
+    meeting.run = arrival.run;
+    meeting.blocks = arrival.blocks;
+    meeting.committed = committed;
+    meeting.round.group = group.name;
     meeting.round.number =
         numbered ? group.history->Begin(site.call.label) : group.history->calls() + !committed;
     meeting.round.proposals.resize(site.call.size);
