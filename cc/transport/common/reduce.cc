@@ -73,14 +73,23 @@ void ReduceAs(std::span<const std::byte* const> sources, std::byte* destination,
   const int64_t elements = bytes / sizeof(Stored);
   for (int64_t first = 0; first < elements; first += kBlock) {
     const int64_t count = std::min(kBlock, elements - first);
-    const Stored* values = reinterpret_cast<const Stored*>(sources[0]) + first;
-    for (int64_t i = 0; i < count; ++i) totals[i] = Type::Widen(values[i]);
-    for (const std::byte* source : sources.subspan(1)) {
-      values = reinterpret_cast<const Stored*>(source) + first;
+    const auto block = [&](size_t source) {
+      return reinterpret_cast<const Stored*>(sources[source]) + first;
+    };
+    const auto add = [&](const auto*... values) {
       for (int64_t i = 0; i < count; ++i) {
-        totals[i] = Combine<kReduction>(totals[i], Type::Widen(values[i]));
+        typename Type::Wide total = totals[i];
+        ((total = Combine<kReduction>(total, Type::Widen(values[i]))), ...);
+        totals[i] = total;
       }
-    }
+    };
+    const Stored* const start = block(0);
+    for (int64_t i = 0; i < count; ++i) totals[i] = Type::Widen(start[i]);
+    size_t next = 1;
+    // Several sources in one pass, so that their cache misses overlap.
+    for (; next + 3 <= sources.size(); next += 3)
+      add(block(next), block(next + 1), block(next + 2));
+    for (; next < sources.size(); ++next) add(block(next));
     Stored* results = reinterpret_cast<Stored*>(destination) + first;
     for (int64_t i = 0; i < count; ++i) results[i] = Type::Narrow(totals[i]);
   }
