@@ -6,7 +6,8 @@
 // whether its ranks get to their next call quickly, and a watchdog covers for a wrong guess.
 //
 // No rank is released from inside another's handler: if it blocked there, nothing could free the
-// rank beneath it.
+// rank beneath it. If the last rank to arrive is on a releasing thread, it just returns from its
+// handler, and the others follow when it waits again.
 #pragma once
 
 #include <atomic>

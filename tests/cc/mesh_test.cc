@@ -1,7 +1,9 @@
 // The CPU mesh runtime, with threads in the place of XLA's.
 #include <algorithm>
 #include <future>
+#include <latch>
 #include <mutex>
+#include <numeric>
 #include <random>
 #include <thread>
 #include <vector>
@@ -18,18 +20,29 @@ constexpr int kDevices = 4;
 class Threads : public Workers {
  public:
   ~Threads() override {
-    for (std::thread& thread : threads_) thread.join();
+    for (size_t i = 0;; ++i) {
+      std::unique_lock lock(mutex_);
+      if (i == threads_.size()) return;
+      std::thread thread = std::move(threads_[i]);
+      lock.unlock();
+      thread.join();
+    }
   }
   int count() const override { return 3; }
-  void Schedule(std::function<void()> task) override { threads_.emplace_back(std::move(task)); }
+  void Schedule(std::function<void()> task) override {
+    std::lock_guard lock(mutex_);
+    threads_.emplace_back(std::move(task));
+  }
 
  private:
+  std::mutex mutex_;
   std::vector<std::thread> threads_;
 };
 
 struct Visitor : CpuSeat {
   Visitor(const CpuSite& site, int value)
-      : input(site.site().call.leaves[0].input_bytes / 4, value), output(input.size()) {
+      : input(site.site().call.leaves[0].input_bytes / 4, value),
+        output(site.site().call.leaves[0].output_bytes / 4) {
     request = {&site.site().call,
                0,
                {reinterpret_cast<std::byte*>(input.data())},
@@ -75,6 +88,86 @@ TEST(IndependentCallsMatchInAnyOrder) {
     });
   }
   for (std::thread& device : devices) device.join();
+}
+
+// Each rank has `rows` rows of `width` integers, and they are joined along the rows.
+void CheckAllgather(int64_t run, int64_t rows, int64_t width) {
+  Call call = {.size = kDevices};
+  call.leaves = {{4 * rows * width, 4 * rows * width * kDevices, 0, 4 * width}};
+  call.label = std::make_shared<Label>(Label{"allgather", "mesh_test"});
+  CHECK_OK(call.Seal());
+  CpuSite site(Site{call, *Partition::Intern("'x'", kDevices, std::vector<int64_t>{0, 1, 2, 3})});
+  std::vector<std::shared_ptr<Visitor>> visitors;
+  Threads workers;
+  for (int rank = 0; rank < kDevices; ++rank) {
+    const auto visitor = visitors.emplace_back(std::make_shared<Visitor>(site, 0));
+    std::iota(visitor->input.begin(), visitor->input.end(), rank << 24);
+    site.Enter(run, rank, visitor, workers);
+  }
+  std::vector<int> expected;
+  for (int64_t row = 0; row < rows; ++row) {
+    for (const std::shared_ptr<Visitor>& source : visitors) {
+      std::copy_n(&source->input[row * width], width, std::back_inserter(expected));
+    }
+  }
+  for (const std::shared_ptr<Visitor>& visitor : visitors) {
+    CHECK_OK(visitor->released.get());
+    CHECK(visitor->output == expected);
+  }
+}
+
+TEST(ThreadsShareACopyWhoseRunsDoNotFitItsBlocks) {
+  CheckAllgather(500, 1, 100003);
+  CheckAllgather(501, 37, 3001);
+  CheckAllgather(502, 20011, 3);
+}
+
+// As in XLA, a release after the handler has returned runs the rest of the rank's program.
+struct Program {
+  struct Step : Visitor {
+    using Visitor::Visitor;
+    void Release(const Status& status) override {
+      CHECK_OK(status);
+      if (one_is_done.exchange(true)) rest();
+    }
+
+    std::atomic<bool> one_is_done = false;  // Of the handler and the release.
+    std::function<void()> rest;
+  };
+
+  void Run(size_t from, int rank, int value) {
+    if (from == sites.size()) return End(rank, value);
+    const auto step = std::make_shared<Step>(*sites[from], value);
+    step->rest = [=, this, seat = step.get()] { Run(from + 1, rank, seat->output[0]); };
+    sites[from]->Enter(run, rank, step, workers);
+    if (step->one_is_done.exchange(true)) step->rest();
+  }
+
+  void End(int rank, int value) {
+    results[rank] = value;
+    const std::shared_ptr<std::latch> kept = ends;  // The program may be gone before this returns.
+    blocks ? kept->arrive_and_wait() : kept->count_down();
+  }
+
+  const std::vector<std::unique_ptr<CpuSite>>& sites;
+  int64_t run;
+  bool blocks;  // At its end, as in one of XLA's own collectives.
+  std::vector<int> results = std::vector<int>(kDevices);
+  std::shared_ptr<std::latch> ends = std::make_shared<std::latch>(kDevices);
+  Threads workers;
+};
+
+TEST(RanksThatShareAThreadGoOnWhenOneBlocksForTheOthers) {
+  std::vector<std::unique_ptr<CpuSite>> sites;
+  for (int run = 600; run < 640; ++run) {
+    // Three runs teach new sites that their ranks are quick, and the fourth proves that wrong.
+    if (run % 4 == 0) sites.clear();
+    while (sites.size() < 5) sites.push_back(Allreduce(kDevices, {0, 1, 2, 3}, 1));
+    Program program = {sites, run, /*blocks=*/run % 4 == 3};
+    for (int rank = 0; rank < kDevices; ++rank) program.Run(0, rank, rank + 1);
+    program.ends->wait();
+    CHECK(program.results == std::vector(kDevices, 10 * 4 * 4 * 4 * 4));
+  }
 }
 
 TEST(ATimeoutNamesTheAbsentRankAndFailsTheRestOfTheRun) {
