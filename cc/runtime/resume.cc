@@ -166,7 +166,8 @@ void Resume(std::vector<std::shared_ptr<Seat>>& seats, int own, const std::share
   if (slow_rounds == 0 && !seats.empty()) {
     std::shared_ptr<Batch> batch = new_batch();
     // One slow rank of several was most likely interrupted, and threads would not help it anyway.
-    batch->excuses = seats.size() > 1;
+    // A batch that needs a thread woken saves less, and gets no such allowance.
+    batch->excuses = here && seats.size() > 1;
     batch->seats.swap(seats);
     if (!here) {
       batch->seats.push_back(std::move(mine));
