@@ -39,11 +39,21 @@ TEST(EveryRankHearsOfBadInput) {
   AllFail({{4, 0}, {4, 2}}, kTimeout, "ranks 1, 3 of 4 have not joined after 0.5 s", 500ms);
 }
 
-TEST(ARankThatComesAfterTheFailureHearsOfIt) {
-  const std::string id = *MakeUniqueId({});
-  CHECK_ERROR(Join(id, 2, 5, {}), kUsage, "rank=5");
-  std::this_thread::sleep_for(200ms);
-  CHECK_ERROR(Join(id, 2, 0, {}), kUsage, "rank=5");
+TEST(RanksThatComeAfterTheFailureHearOfIt) {
+  const std::pair<Claim, const char*> faults[] = {
+      {{3, 5}, "rank=5"},
+      {{1, 2}, "rank=2 is out of range for nranks=1"},
+      {{0, 2}, "nranks=0"},
+      {{-1, 2, Status(kUsage, "nranks='three'")}, "nranks='three'"},
+  };
+  for (const auto& [claim, part] : faults) {
+    const std::string id = *MakeUniqueId({});
+    CHECK_ERROR(Join(id, claim.size, claim.rank, {}, claim.refusal), kUsage, part);
+    for (int rank : {0, 1}) {
+      std::this_thread::sleep_for(100ms);
+      CHECK_ERROR(Join(id, 3, rank, {}), kUsage, part);
+    }
+  }
 }
 
 TEST(AnIdServesOneGroupUnlessItIsReusable) {

@@ -57,7 +57,8 @@ class Gathering {
 
   // After a failure it goes on for a while, to tell the ranks that are yet to come.
   bool over() const {
-    return failure_.ok() ? admitted_ : applications_ >= size_ || Clock::now() >= forget_at_;
+    if (failure_.ok()) return admitted_;
+    return (size_ > 0 && applications_ >= size_) || Clock::now() >= forget_at_;
   }
 
   bool idle() const { return applications_ == 0; }
@@ -82,7 +83,6 @@ class Gathering {
 
   Status Enrol(int peer, const Application& application) {
     if (application.version != kProtocolVersion) {
-      size_ = std::max<int64_t>(size_, 2);
       return Status(Code::kUsage, Cat("a rank speaks protocol version ", application.version,
                                       ", but the process that made the id speaks version ",
                                       kProtocolVersion, ". Install the same jaxcoll everywhere."));
@@ -92,7 +92,8 @@ class Gathering {
     const int64_t size = applicant->size, earlier_size = size_;
     const int rank = std::clamp<int64_t>(applicant->rank, INT32_MIN, INT32_MAX);
     const std::vector<int> culprit = rank < 0 ? std::vector<int>() : std::vector{rank};
-    if (size <= kMaxRanks) size_ = std::max(size_, size);
+    // Otherwise either number may be the wrong one, and says nothing of how many will come.
+    if (0 <= rank && rank < size && size <= kMaxRanks) size_ = std::max(size_, size);
     if (!failure_.ok()) return failure_;
     NotePatience(*applicant);
 
@@ -155,7 +156,7 @@ class Gathering {
 
   Network& network_;
   std::map<int, Guest> guests_;  // By rank.
-  int64_t size_ = 0;             // The largest that any rank has named.
+  int64_t size_ = 0;             // The largest that a rank has named, with a place in it.
   int64_t applications_ = 0;
   bool admitted_ = false;
   Status failure_;
