@@ -13,6 +13,7 @@ from typing import Any
 import jax
 
 from jaxcoll import _failures, _jax_compat, _log
+from jaxcoll._jax_compat import ordered_effects
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,7 +29,7 @@ class DeviceOrder(_jax_compat.Effect):
 @functools.cache
 def install() -> None:
     """Runs before any call is traced, for the first one may be in a backward rule."""
-    _jax_compat.declare_ordered(DeviceOrder, before_dispatch=_before_dispatch)
+    ordered_effects.declare(DeviceOrder, before_dispatch=_before_dispatch)
     # Before JAX's own wait, which would print an error that the program has dealt with.
     atexit.register(wait)
 
@@ -41,7 +42,7 @@ def _before_dispatch(effect: DeviceOrder) -> None:
 
 def _wait_for(effect: Any) -> None:
     try:
-        _jax_compat.finish_last_program(effect)
+        ordered_effects.finish_last_program(effect)
     except jax.errors.JaxRuntimeError as error:
         if not _failures.is_ours(error):
             raise
@@ -51,5 +52,5 @@ def _wait_for(effect: Any) -> None:
 
 def wait() -> None:
     """Waits for this thread's programs that use communicators. Their errors are not raised."""
-    for effect in _jax_compat.pending_effects(DeviceOrder):
+    for effect in ordered_effects.pending_effects(DeviceOrder):
         _wait_for(effect)
