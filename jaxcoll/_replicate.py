@@ -1,7 +1,6 @@
 """`replicate`: one rank's pytree on all ranks, which need not know its shapes."""
 
 import contextlib
-import functools
 import itertools
 import json
 from collections.abc import Iterator, Sequence
@@ -11,107 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import Mesh
 
 from jaxcoll import _config, _jax_compat, _manifest
 from jaxcoll._checks import static_int
 from jaxcoll._communicator import Communicator
 from jaxcoll._errors import UsageError
 from jaxcoll._failures import typed_errors
-from jaxcoll._ops.allgather import allgather
-from jaxcoll._ops.broadcast import broadcast
-
-Type = tuple[Sequence[int], str]  # A shape, and the name of a dtype.
+from jaxcoll._replicate_targets import CommunicatorTarget, MeshTarget, Target, Type
 
 # Receivers hold a placeholder for what one call moves, so this bounds their extra memory.
 _CALL_BYTES = 256 << 20
-
-
-class _CommunicatorTarget:
-    keeps_numpy = True
-
-    def __init__(self, comm: Communicator) -> None:
-        self._comm = comm
-        self.members: Sequence[int] = range(comm.size)
-        self.me = comm.rank
-
-    def timeout_of(self, seconds: float) -> contextlib.AbstractContextManager[Any]:
-        return self._comm._timeout_of(seconds)
-
-    def broadcast(self, arrays: list[Any] | None, types: Sequence[Type], root: int) -> list[Array]:
-        if arrays is None:
-            arrays = [jnp.zeros(*each, device=self._comm.device) for each in types]
-        return broadcast(jax.device_put(arrays, self._comm.device), self._comm, root=root)
-
-    def allgather(self, value: np.ndarray) -> dict[int, np.ndarray]:
-        return dict(enumerate(np.asarray(allgather(value, self._comm))))
-
-
-class _MeshTarget:
-    """Its members are processes, each of which speaks through its first device."""
-
-    keeps_numpy = False
-
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
-        self._owners = [device.process_index for device in mesh.devices.flat]
-        self.members: Sequence[int] = sorted(set(self._owners))
-        self.me = jax.process_index()
-        if self.me not in self.members:
-            raise UsageError(f"replicate: process {self.me} has no device in {mesh}.")
-
-    @contextlib.contextmanager
-    def timeout_of(self, seconds: float) -> Iterator[None]:
-        previous = _config.configure(timeout=seconds)
-        try:
-            yield
-        finally:
-            _config.configure(timeout=previous["timeout"])
-
-    def broadcast(self, arrays: list[Any] | None, types: Sequence[Type], root: int) -> list[Array]:
-        if arrays is not None and len(self.members) == 1:
-            return jax.device_put(arrays, NamedSharding(self._mesh, jax.P()))
-        position = self._owners.index(root)
-        stacks = [
-            self._stack(*each) for each in zip(arrays or [None] * len(types), types, strict=True)
-        ]
-        with jax.set_mesh(self._mesh):
-            return _program(self._mesh, broadcast, root=position)(stacks)
-
-    def allgather(self, value: np.ndarray) -> dict[int, np.ndarray]:
-        if len(self.members) == 1:
-            return {self.me: value}
-        stack = self._stack(value, (value.shape, value.dtype.name))
-        with jax.set_mesh(self._mesh):
-            values = np.asarray(_program(self._mesh, allgather)(stack))
-        return {member: values[self._owners.index(member)] for member in self.members}
-
-    def _stack(self, array: Any, kind: Type) -> Array:
-        """A row for each device: `array` for this process's first one, and otherwise zeros."""
-        shape, dtype = kind
-        first = self._mesh.devices.flat[self._owners.index(self.me)]
-        rows = [
-            jax.device_put(array, device)[None]
-            if array is not None and device == first
-            else jnp.zeros((1, *shape), dtype, device=device)
-            for device in self._mesh.local_devices
-        ]
-        sharding = NamedSharding(self._mesh, jax.P(self._mesh.axis_names))
-        return jax.make_array_from_single_device_arrays((self._mesh.size, *shape), sharding, rows)
-
-
-@functools.lru_cache(maxsize=16)
-def _program(mesh: Mesh, op: Any, **options: Any) -> Any:
-    def on_device(stacks: Any) -> Any:
-        return op(jax.tree.map(lambda stack: stack[0], stacks), mesh.axis_names, **options)
-
-    rows = jax.P(mesh.axis_names)
-    return jax.jit(
-        jax.shard_map(on_device, mesh=mesh, in_specs=rows, out_specs=jax.P(), check_vma=False)
-    )
-
-
-Target = _CommunicatorTarget | _MeshTarget
 
 
 def replicate(
@@ -143,9 +52,9 @@ def replicate(
         raise UsageError("replicate: it runs outside jit and other transformations. Use broadcast.")
     group: Target
     if isinstance(target, Communicator):
-        group = _CommunicatorTarget(target)
+        group = CommunicatorTarget(target)
     elif isinstance(target, Mesh):
-        group = _MeshTarget(target)
+        group = MeshTarget(target)
     else:
         raise UsageError(f"replicate: target={target!r:.80} must be a Communicator or a Mesh.")
     root = static_int(root, "root", "replicate")

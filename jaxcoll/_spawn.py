@@ -2,68 +2,36 @@
 
 import contextlib
 import dataclasses
-import importlib.util
 import os
 import pickle
 import socket
 import sys
 import tempfile
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, Self, TypeVar
 
 import jax
 
-from jaxcoll import _config
-from jaxcoll._bootstrap import init, launcher_id
+from jaxcoll import _config, _spawned_rank
+from jaxcoll._bootstrap import launcher_id
 from jaxcoll._checks import static_int
 from jaxcoll._communicator import Communicator
 from jaxcoll._errors import (
-    AbortedError,
     CollectiveError,
     CollectiveTimeoutError,
     PeerLostError,
     UsageError,
 )
-from jaxcoll._failures import diagnose
 from jaxcoll._job import Job
 from jaxcoll._placement import Platform, rank_variables, usable_gpus
+from jaxcoll._spawned_rank import Failure, dumps
 
 T = TypeVar("T")
 
-_SERVE = "import sys; from jaxcoll._spawn import serve; serve(sys.argv[1])"
+_SERVE = "import sys; from jaxcoll._spawned_rank import serve; serve(sys.argv[1])"
 _SECONDS_TO_FOLLOW = 2  # How long the other ranks get to report, once one has failed.
-_loading = False  # Whether this rank is importing the file that defines its function.
-
-
-class RankTraceback(Exception):
-    """The cause of an error that is raised again outside its rank."""
-
-
-@dataclasses.dataclass
-class _Failure:
-    text: str
-    pickled: bytes | None
-    follows_peer: bool
-
-    def revive(self, rank: int) -> BaseException:
-        try:
-            error = pickle.loads(self.pickled or b"")
-        except Exception:
-            error = RuntimeError(self.text.strip().splitlines()[-1])
-        error.add_note(f"Raised on rank {rank}.")
-        error.__cause__ = RankTraceback(f"on rank {rank}\n{self.text}")
-        return error
-
-
-def _dumps(value: Any) -> bytes:
-    try:
-        import cloudpickle  # type: ignore[import-not-found,import-untyped,unused-ignore]
-    except ImportError:
-        return pickle.dumps(value)
-    return cloudpickle.dumps(value)
 
 
 class Pool:
@@ -146,7 +114,7 @@ class Pool:
         module = sys.modules.get(getattr(getattr(function, "func", function), "__module__", ""))
         home = (getattr(module, "__name__", None), getattr(module, "__file__", None))
         try:
-            tasks = [_dumps((function, own)) for own in arguments or [()] * self.size]
+            tasks = [dumps((function, own)) for own in arguments or [()] * self.size]
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise UsageError(
                 f"spawn: {function!r} cannot be sent to another process ({error}). Define it at "
@@ -160,7 +128,7 @@ class Pool:
     def _collect(self) -> list[Any]:
         pending = {connection: rank for rank, connection in self._connections.items()}
         results: list[Any] = [None] * self.size
-        failures: dict[int, _Failure] = {}
+        failures: dict[int, Failure] = {}
         deadline = time.monotonic() + self._timeout
         while pending and not (failures and time.monotonic() > deadline):
             for connection in self._job.pump(0.05, list(pending)):
@@ -169,7 +137,7 @@ class Pool:
                     results[rank] = pickle.loads(connection.recv_bytes())
                 except (EOFError, ConnectionError):
                     raise self._loss(rank) from None
-                if isinstance(results[rank], _Failure):
+                if isinstance(results[rank], Failure):
                     failures[rank] = results[rank]
                     deadline = min(deadline, time.monotonic() + _SECONDS_TO_FOLLOW)
             if not failures:
@@ -197,60 +165,6 @@ class Pool:
         self._wait(lambda: all(p.status is not None for p in processes), _SECONDS_TO_FOLLOW)
 
 
-def serve(address: str) -> None:
-    """The main function of a rank."""
-    comm = init()
-    with socket.socket(socket.AF_UNIX) as link:
-        link.connect(address)
-        connection = Connection(link.detach())
-    connection.send(comm.rank)
-    while True:
-        try:
-            home, task = connection.recv()
-        except (EOFError, ConnectionError):
-            return
-        try:
-            function, arguments = _load(task, *home)
-            result = jax.block_until_ready(function(comm, *arguments))
-            reply = _dumps(result)
-        except BaseException as error:
-            reply = pickle.dumps(_describe(error))
-            # Peers that wait for this rank would otherwise do so until their timeout.
-            comm.abort()
-        with contextlib.suppress(BrokenPipeError):
-            connection.send_bytes(reply)
-
-
-def _load(task: bytes, name: str | None, path: str | None) -> Any:
-    """Unpickles `task`, whose function may be in a script, or in a file off the path."""
-    global _loading
-    try:
-        return pickle.loads(task)
-    except (ImportError, AttributeError):
-        alias = "__jaxcoll_main__" if name == "__main__" else name
-        spec = alias and path and importlib.util.spec_from_file_location(alias, path)
-        if not (spec and spec.loader and name):
-            raise
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    _loading = True
-    try:
-        sys.modules[spec.name] = module
-        spec.loader.exec_module(module)
-    finally:
-        _loading = False
-    return pickle.loads(task)
-
-
-def _describe(error: BaseException) -> _Failure:
-    follows_peer = isinstance(diagnose(error), PeerLostError | AbortedError)
-    text = "".join(traceback.format_exception(error))
-    try:
-        pickled = None if isinstance(error, SystemExit | KeyboardInterrupt) else _dumps(error)
-    except Exception:
-        pickled = None
-    return _Failure(text, pickled, follows_peer)
-
-
 def spawn(
     function: Callable[[Communicator], T],
     nranks: int,
@@ -269,7 +183,7 @@ def spawn(
         enough.
       timeout: Seconds for the ranks to start, and again for them to finish.
     """
-    if _loading:
+    if _spawned_rank.loading:
         raise UsageError('spawn: a script must call it under `if __name__ == "__main__":`.')
     if static_int(nranks, "nranks", "spawn") < 1 or not callable(function):
         raise UsageError(

@@ -7,11 +7,7 @@ from jax import Array, lax
 
 from jaxcoll import _call, _jax_compat, _variance
 from jaxcoll._call import Call
-from jaxcoll._checks import (
-    check_axis,
-    check_choice,
-    static_int,
-)
+from jaxcoll._checks import check_axis, check_choice, static_int
 from jaxcoll._errors import UsageError
 from jaxcoll._group import IndexGroups
 from jaxcoll._jax_compat import ShapedArray

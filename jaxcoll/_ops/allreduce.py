@@ -8,9 +8,7 @@ from jax import Array
 
 from jaxcoll import _call, _jax_compat, _primitive, _variance
 from jaxcoll._call import Call
-from jaxcoll._checks import (
-    check_reduction,
-)
+from jaxcoll._checks import check_reduction
 from jaxcoll._group import IndexGroups, MeshGroup
 from jaxcoll._jax_compat import ShapedArray
 from jaxcoll._ops import reductions

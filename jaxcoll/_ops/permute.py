@@ -8,10 +8,7 @@ from jax import Array
 
 from jaxcoll import _call
 from jaxcoll._call import Call
-from jaxcoll._checks import (
-    check_rank,
-    static_int,
-)
+from jaxcoll._checks import check_rank, static_int
 from jaxcoll._errors import UsageError
 from jaxcoll._group import IndexGroups
 from jaxcoll._jax_compat import ShapedArray

@@ -7,11 +7,7 @@ from jax import Array
 
 from jaxcoll import _call, _variance
 from jaxcoll._call import Call
-from jaxcoll._checks import (
-    check_rank,
-    check_reduction,
-    static_int,
-)
+from jaxcoll._checks import check_rank, check_reduction, static_int
 from jaxcoll._group import IndexGroups
 from jaxcoll._jax_compat import ShapedArray
 from jaxcoll._ops import broadcast, reductions
