@@ -1,7 +1,8 @@
-"""Rank processes that many tests share, since each takes a second to start."""
+"""Ways to start rank processes. Many tests share them, since each takes a second to start."""
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -34,23 +35,26 @@ class SharedPool:
         self._pool = None
 
 
-def mpiexec(size):
-    """The start of a command that runs `size` ranks on the mpi transport."""
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def mpiexec(size, *options, transport="mpi"):
+    """The start of a command that runs `size` ranks."""
     program = shutil.which("mpiexec", path=os.path.dirname(sys.executable))
     if not program:
         pytest.skip("needs MPI: pip install mpich")
     variables = [
-        "JAXCOLL_TRANSPORT=mpi",
         "OMPI_ALLOW_RUN_AS_ROOT=1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
         "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe",
     ]
-    return ["env", *variables, program, "-n", str(size)]
+    return ["env", f"JAXCOLL_TRANSPORT={transport}", *variables, program, *options, "-n", str(size)]
 
 
 def mpiexec_on_hosts(size):
     """The same with a network namespace for each rank, and with the transport left to jaxcoll."""
     if subprocess.run([HOSTS, "network", "true"], capture_output=True).returncode:
         pytest.skip("needs `ip`, and leave to make user and network namespaces")
-    command = [word for word in mpiexec(size) if not word.startswith("JAXCOLL_")]
-    return [HOSTS, "network", *command, HOSTS, "host"]
+    return [HOSTS, "network", *mpiexec(size, transport="auto"), HOSTS, "host"]

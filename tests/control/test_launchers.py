@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import shutil
-import socket
 import subprocess
 import sys
 import types
@@ -15,6 +14,7 @@ import pytest
 import jaxcoll
 from jaxcoll import CollectiveTimeoutError, UsageError, _bootstrap
 from jaxcoll._placement import rank_variables
+from pools import free_port, mpiexec
 
 from .forks import raises, run, run_each
 
@@ -41,21 +41,16 @@ def both_join(launcher):
     return [(launcher, "world", rank, [0, 1]) for rank in range(2)]
 
 
-def launch(command, tmp_path, **variables):
+def launch(command, tmp_path):
     script = tmp_path / "script.py"
     script.write_text(SCRIPT)
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "JAXCOLL_SHARED_DIR": str(tmp_path)}
     done = subprocess.run(
-        [*command, script], env=environment | variables, capture_output=True, text=True, timeout=100
+        [*command, script], env=environment, capture_output=True, text=True, timeout=100
     )
     assert done.returncode == 0, done.stderr
     assert list(tmp_path.iterdir()) == [script]
     return sorted(done.stdout.splitlines())
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 def test_without_a_launcher_the_error_lists_them(monkeypatch):
@@ -118,18 +113,10 @@ def test_a_rank_that_never_calls_init_is_named_on_the_others(tmp_path, absent):
 # With two hosts, the id travels through MPI.
 @pytest.mark.parametrize("options", [[], ["-launcher", "fork", "-hosts", "127.0.0.1,127.0.0.2"]])
 def test_mpirun(tmp_path, options):
-    program = shutil.which("mpiexec", path=os.path.dirname(sys.executable))
-    if not program:
-        pytest.skip("needs MPI: pip install mpich")
-    if options and not os.path.exists(f"{program}.hydra"):
+    command = mpiexec(2, *options, transport="auto")
+    if options and not shutil.which("mpiexec.hydra", path=os.path.dirname(sys.executable)):
         pytest.skip("needs MPICH")
-    lines = launch(
-        [program, *options, "-n", "2", sys.executable],
-        tmp_path,
-        OMPI_ALLOW_RUN_AS_ROOT="1",
-        OMPI_ALLOW_RUN_AS_ROOT_CONFIRM="1",
-        PRTE_MCA_rmaps_default_mapping_policy=":oversubscribe",
-    )
+    lines = launch([*command, sys.executable], tmp_path)
     assert lines in [[f"{name} {rank} [0 1]" for rank in (0, 1)] for name in ("MPICH", "Open MPI")]
 
 

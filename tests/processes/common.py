@@ -1,8 +1,16 @@
 """Helpers that run in a rank."""
 
 import jax
+from jax import lax
 
 import jaxcoll
+
+WRAPPERS = {
+    "plain": lambda f: f,
+    "jit": jax.jit,
+    "checkpoint": jax.checkpoint,
+    "cond": lambda f: lambda x: lax.cond(x < 1e9, f, lambda x: f(-x), x),
+}
 
 
 def error_of(function, *arguments, **options):

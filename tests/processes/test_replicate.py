@@ -1,7 +1,6 @@
 import collections
 import dataclasses
 import pathlib
-import socket
 import sys
 import time
 
@@ -12,6 +11,7 @@ import pytest
 
 import jaxcoll
 from jaxcoll._job import Job
+from pools import free_port
 
 from .common import assert_errors, error_of
 
@@ -102,8 +102,7 @@ def test_on_a_mesh_every_device_gets_the_arrays(mesh):
 
 
 def test_on_a_mesh_that_spans_processes(capfd):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     command = [sys.executable, pathlib.Path(__file__).with_name("replicate_job.py"), address]
     variables = {"JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
     deadline = time.monotonic() + 100

@@ -2,11 +2,12 @@
 
 import os
 import pathlib
-import socket
 import subprocess
 import sys
 
 import pytest
+
+from pools import free_port
 
 JOB = pathlib.Path(__file__).with_name("spanning_job.py")
 
@@ -15,9 +16,7 @@ JOB = pathlib.Path(__file__).with_name("spanning_job.py")
     ("platform", "devices"), [("cpu", 1), ("cpu", 2), pytest.param("gpu", 1, marks=pytest.mark.gpu)]
 )
 def test_mesh_that_spans_two_processes(platform, devices):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
 
     def start(index):
         environment = os.environ | {"JAX_COORDINATOR_BIND_ADDRESS": address}
