@@ -17,7 +17,7 @@ def declare(kind: type[Effect], before_dispatch: Callable[[Any], None]) -> None:
     """Makes `kind` an ordered effect that no transformation drops or moves out of a loop.
 
     Its programs start from a fresh token, so `before_dispatch` has to order them. JAX has no hooks
-    for this, and so four of its functions are wrapped. They act as before on other effects.
+    for this, and so some of its functions are wrapped. They act as before on other effects.
     """
     effects.ordered_effects.add_type(kind)
     effects.shardable_ordered_effects.add_type(kind)  # So that the lowering is reached, to refuse.
