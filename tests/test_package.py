@@ -35,7 +35,12 @@ import jaxcoll
 print(json.dumps([before, state()]))
 """
 
-OLD_JAX = "import jax; jax.__version__ = '0.9.1'; import jaxcoll"
+UNSUPPORTED_JAX = {
+    "jax 0.9.1": "import jax; jax.__version__ = '0.9.1'; import jaxcoll",
+    "trace_state_clean": "import jax; del jax._src.core.trace_state_clean; import jaxcoll",
+    "new_eqn_recipe": "import jax, jaxcoll; "
+    "del jax._src.interpreters.partial_eval.new_eqn_recipe; jaxcoll.init()",
+}
 
 LOAD_GPU_LIBRARIES = """
 from jaxcoll import CollectiveError, _core
@@ -59,12 +64,14 @@ def test_import_starts_no_back_end_thread_or_socket():
     assert not after["back ends"]
 
 
-def test_unsupported_jax_is_refused_with_what_to_install():
-    done = subprocess.run(
-        [sys.executable, "-c", OLD_JAX], capture_output=True, text=True, timeout=60
-    )
-    assert "ImportError: jaxcoll does not support jax 0.9.1" in done.stderr
-    assert "jax>=0.10.2" in done.stderr.splitlines()[-1]
+@pytest.mark.parametrize("reason", UNSUPPORTED_JAX)
+def test_unsupported_jax_is_refused_with_what_to_install(reason):
+    command = [sys.executable, "-c", UNSUPPORTED_JAX[reason]]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    message = done.stderr.splitlines()[-1]
+    assert message.startswith("ImportError: jaxcoll does not support jax")
+    assert reason in message
+    assert "pip install 'jax>=0.10.2" in message
 
 
 @pytest.mark.parametrize(

@@ -1,52 +1,34 @@
 """Everything that jaxcoll needs from JAX's private modules."""
 
-# The versions are checked before the imports that depend on them.
-# ruff: noqa: E402
-
 import contextlib
 import functools
-import re
 import sys
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
-import jaxlib
 
-from jaxcoll import _core
+from jaxcoll._jax_compat import versions
 
+versions.check()
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(int(part) for part in re.findall(r"\d+", version)[:3])
+with versions.private_names():
+    from jax._src import config, core, dispatch, distributed, effects, xla_bridge
+    from jax._src.interpreters import ad, batching, mlir
+    from jax._src.interpreters import partial_eval as pe
+    from jax._src.lib.mlir.dialects import hlo
 
-
-if not (0, 10, 2) <= _release(jax.__version__) < (0, 13):
-    raise ImportError(
-        f"jaxcoll does not support jax {jax.__version__}. "
-        "Install a supported one: pip install 'jax>=0.10.2,<0.13'"
-    )
-if _release(jaxlib.__version__) < _release(_core.BUILT_WITH_JAXLIB):
-    raise ImportError(
-        f"jaxcoll was built with the headers of jaxlib {_core.BUILT_WITH_JAXLIB}, which the "
-        f"installed jaxlib {jaxlib.__version__} refuses. Upgrade jax, or reinstall jaxcoll."
-    )
-
-from jax._src import config, core, dispatch, distributed, effects, xla_bridge
-from jax._src.interpreters import ad, batching, mlir
-from jax._src.interpreters import partial_eval as pe
-from jax._src.lib.mlir.dialects import hlo
+    Effect = effects.Effect
+    Primitive = core.Primitive
+    ShapedArray = core.ShapedArray
+    jaxprs_in_params = core.jaxprs_in_params
+    apply_primitive = dispatch.apply_primitive
+    is_eager = core.trace_state_clean
+    physical_aval = core.physical_aval
+    token_type = core.abstract_token
 
 __all__ = ["ad", "batching", "hlo", "mlir", "pe"]
-
-Effect = effects.Effect
-Primitive = core.Primitive
-ShapedArray = core.ShapedArray
-jaxprs_in_params = core.jaxprs_in_params
-apply_primitive = dispatch.apply_primitive
-is_eager = core.trace_state_clean
-physical_aval = core.physical_aval
-token_type = core.abstract_token
 
 Axes = frozenset[Hashable]
 
@@ -70,7 +52,7 @@ def tracks_variance() -> bool:
 
 def honours_invarying() -> bool:
     """Whether `lax.all_gather(to="invarying")` transposes to a slice here."""
-    return tracks_variance() or _release(jax.__version__) < (0, 12)
+    return tracks_variance() or versions.release(jax.__version__) < (0, 12)
 
 
 def axis_effects(axes: Iterable[Hashable]) -> set[Any]:

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
-from jax._src import hijax
 
 from jaxcoll import _log
-from jaxcoll._jax_compat import Effect, Primitive, ad, pe, wraps
+from jaxcoll._jax_compat import Effect, Primitive, ad, pe, versions, wraps
+
+with versions.private_names():
+    from jax._src import hijax
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,13 +6,16 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax._src import core, dispatch, effects
-from jax._src.lax.control_flow import loops
 
-from jaxcoll._jax_compat import Effect, pe, wraps
+from jaxcoll._jax_compat import Effect, pe, versions, wraps
 from jaxcoll._jax_compat.backward_rules import BackwardRule, keep_backward_rules
 
+with versions.private_names():
+    from jax._src import core, dispatch, effects
+    from jax._src.lax.control_flow import loops
 
+
+@versions.private_names()
 def declare(kind: type[Effect], before_dispatch: Callable[[Any], None]) -> None:
     """Makes `kind` an ordered effect that no transformation drops or moves out of a loop.
 
