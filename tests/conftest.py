@@ -1,5 +1,6 @@
 import os
 import pathlib
+import signal
 import sys
 
 import jax
@@ -12,6 +13,9 @@ sys.path.append(str(pathlib.Path(__file__).parents[1]))
 
 # Some tests need more devices than the `mesh` fixture has by default.
 jax.config.update("jax_num_cpu_devices", 16)
+
+# A shell's background jobs ignore Ctrl-C, and would pass that on to the ranks that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):

@@ -74,7 +74,8 @@ def problem(mesh):
 
 
 def test_flax_nnx(mesh, problem):
-    nnx = pytest.importorskip("flax.nnx")
+    # Flax fails to import on releases of jax that it has not caught up with.
+    nnx = pytest.importorskip("flax.nnx", exc_type=ImportError)
     params, batch, expected = problem
 
     class Layer(nnx.Module):
