@@ -88,7 +88,7 @@ class Communicator:
                 checks=settings.checks,
                 timeout=seconds,
             )
-        _ordering.install()
+            _ordering.install()
         self._adopt(core, ring, setup)
 
     def _adopt(self, core: _core.Communicator, ring: _rings.Ring, setup: Setup) -> Self:

@@ -39,7 +39,8 @@ UNSUPPORTED_JAX = {
     "jax 0.9.1": "import jax; jax.__version__ = '0.9.1'; import jaxcoll",
     "trace_state_clean": "import jax; del jax._src.core.trace_state_clean; import jaxcoll",
     "new_eqn_recipe": "import jax, jaxcoll; "
-    "del jax._src.interpreters.partial_eval.new_eqn_recipe; jaxcoll.init()",
+    "del jax._src.interpreters.partial_eval.new_eqn_recipe; "
+    "jaxcoll.Communicator(jaxcoll.unique_id(), 1, 0)",
 }
 
 LOAD_GPU_LIBRARIES = """
