@@ -1,6 +1,8 @@
 """An effect that keeps every call in its place, and the tokens of the programs that have it."""
 
 import functools
+import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -63,11 +65,35 @@ def declare(kind: type[Effect], before_dispatch: Callable[[Any], None]) -> None:
 
 
 def _keep_in_scan(kind: type[Effect]) -> None:
+    def has_call(body: Any) -> bool:
+        return any(isinstance(effect, kind) for effect in body.effects)
+
     @wraps(loops, "_scan_known_hoisting")
     def hoist(original: Any, body: Any, consts: Any, residuals: int, *more: Any) -> Any:
-        if any(isinstance(effect, kind) for effect in body.effects):
+        if has_call(body):
             return body, consts, [False] * residuals, []
         return original(body, consts, residuals, *more)
+
+    # Under `checkpoint`, this rule hoists by a split of its own. Other rules need the real split.
+    checkpoint_rule = loops._scan_partial_eval_custom.__code__
+
+    @wraps(pe, "partial_eval_jaxpr_nounits")
+    def split(original: Any, /, *arguments: Any, **options: Any) -> Any:
+        caller = sys._getframe(2).f_code  # Past the frame that `wraps` adds.
+        if caller is checkpoint_rule and has_call(arguments[0]):
+            return _hoist_nothing(*arguments[:2])
+        return original(*arguments, **options)
+
+
+def _hoist_nothing(body: Any, stays_in_loop: list[bool]) -> tuple[Any, Any, list[bool], list[Any]]:
+    """Splits `body` in an identity on its other inputs, and itself with those inputs first."""
+    invariant = [not stays for stays in stays_in_loop]
+    avals = list(itertools.compress(body.in_avals, invariant))
+    inputs = [core.Var(aval) for aval in avals]
+    debug_info = body.jaxpr.debug_info.with_unknown_names()
+    identity = pe.close_jaxpr(core.Jaxpr([], inputs, inputs, [], debug_info=debug_info))
+    loop = pe.move_binders_to_front(body, invariant)
+    return identity, loop, [True] * len(body.out_avals), avals
 
 
 @functools.cache

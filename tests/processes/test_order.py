@@ -63,6 +63,27 @@ def test_grad_of_scan_keeps_ignored_and_invariant_calls_in_each_step(trio, wrapp
     assert gradients == (9, 2, 0)
 
 
+@pytest.mark.parametrize("with_ref", [False, True])
+def test_checkpoint_around_scan_keeps_invariant_calls_in_each_step(trio, with_ref):
+    def rank(comm):
+        def loss(x, constant):
+            one = jax.new_ref(jnp.float32(1)) if with_ref else jnp.float32(1)
+
+            def step(carry, _):
+                factor = one[...] * jaxcoll.allgather(constant, comm).sum()
+                return jaxcoll.broadcast(carry, comm) * factor, None
+
+            return lax.scan(step, x, length=3)[0]
+
+        program = jax.jit(jax.grad(jax.checkpoint(loss) if comm.rank else loss))
+        calls = calls_made_by(comm, program, 1.0, 1.0)
+        return [text.split()[0] for text in calls], float(program(1.0, 1.0))
+
+    calls, gradients = zip(*trio.run(rank), strict=True)
+    assert calls == (["allgather", "broadcast"] * 3 + ["broadcast"] * 3,) * 3
+    assert gradients == (81, 0, 0)
+
+
 @pytest.mark.parametrize("wrapper", [*WRAPPERS, "scan"])
 def test_rank_whose_function_has_no_result_joins_its_backward_pass(trio, wrapper):
     def rank(comm):
