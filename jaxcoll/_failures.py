@@ -94,16 +94,24 @@ def _raise_unreported(known: list[str]) -> None:
     with _lock:
         _collect()
         fresh = [failure for failure in _unreported if failure not in known]
-    for error in [parse(failure) for failure in fresh]:
-        if error is not None:
-            raise error
+    if errors := [error for error in map(parse, fresh) if error is not None]:
+        for later in errors[1:]:
+            errors[0].add_note(f"Failed later: jaxcoll.{type(later).__name__}: {later}")
+        raise errors[0]
+
+
+def forget() -> None:
+    """Counts every failure so far as reported."""
+    with _lock:
+        _collect()
+        _unreported.clear()
 
 
 def check() -> None:
     """Waits for pending work, and raises the typed error of a call that has failed.
 
     It finds failures whose results were never read. It raises each at most once, and none that
-    `diagnose` or `typed_errors` has seen.
+    `diagnose` or `typed_errors` has seen. Of several it raises the first, with the others as notes.
     """
     _wait_for_pending_work()
     _raise_unreported([])

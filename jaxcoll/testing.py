@@ -23,6 +23,7 @@ import pytest
 from jax.sharding import Mesh
 
 import jaxcoll
+from jaxcoll import _failures
 from jaxcoll._spawn import spawn
 
 __all__ = ["mesh", "spawn"]
@@ -88,6 +89,7 @@ def pytest_report_header(config: pytest.Config) -> str:
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
+    _failures.forget()  # Or `check` would raise an earlier test's failure in this one.
     needed = _devices_needed(item)
     if needed is not None and needed > len(devices := _pool(item.config).devices):
         pytest.skip(

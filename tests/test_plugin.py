@@ -20,6 +20,7 @@ def test_hangs(mesh):
 
 def test_goes_on(mesh):
     assert total(mesh, absent=-1) == [3, 3, 3]
+    jaxcoll.check()
 
 @pytest.mark.devices(2)
 def test_fewer(mesh):

@@ -35,8 +35,6 @@ def program(mesh):
 
 @pytest.fixture(autouse=True)
 def nothing_is_left_unreported():
-    with contextlib.suppress(jaxcoll.CollectiveError):
-        jaxcoll.check()
     yield
     jaxcoll.check()
 
@@ -79,6 +77,16 @@ def test_check_raises_a_failure_once(program):
     with pytest.raises(jaxcoll.CapacityError, match="rank 2 receives 8 rows"):
         jaxcoll.check()
     jaxcoll.check()
+
+
+def test_check_raises_the_first_of_several_failures_and_notes_the_others(program):
+    for counts in (OVERFLOWS, -FITS):
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            program(X, counts).block_until_ready()
+    with pytest.raises(jaxcoll.CapacityError) as caught:
+        jaxcoll.check()
+    (note,) = caught.value.__notes__
+    assert note.startswith("Failed later: jaxcoll.UsageError: ") and "-1" in note
 
 
 def test_program_that_takes_a_failed_result_reports_the_cause(program):
