@@ -6,6 +6,7 @@ import faulthandler
 import random
 import statistics
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from jax.sharding import Mesh
 
 import jaxcoll
 
-from .results import Row
+from .results import Row, size_text
 
 
 @dataclasses.dataclass
@@ -55,7 +56,12 @@ class Session:
         self, suite: str, op: str, size: int, contender: str, patience: float | None = None
     ) -> Iterator[None]:
         """Records a failure, and goes on. A peer that hangs cannot be stopped, and ends the run."""
-        faulthandler.dump_traceback_later(patience or self.patience, exit=True, file=sys.__stderr__)
+        patience = patience or self.patience
+        stuck = f"{contender} has not finished {op} at {size_text(size)} in {patience:g} s."
+        notice = threading.Timer(patience, print, [stuck], {"file": sys.__stderr__})
+        notice.start()
+        # This one needs no GIL, which the peer may hold.
+        faulthandler.dump_traceback_later(patience + 1, exit=True, file=sys.__stderr__)
         try:
             yield
         except Exception as error:
@@ -65,6 +71,7 @@ class Session:
             with contextlib.suppress(jaxcoll.CollectiveError):
                 jaxcoll.check()  # Or what is pending would be blamed on the next contender.
         finally:
+            notice.cancel()
             faulthandler.cancel_dump_traceback_later()
 
     def time(self, suite: str, trials: list[Trial]) -> None:

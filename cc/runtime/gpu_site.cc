@@ -135,12 +135,19 @@ Status GpuSite::Execute(const Execution& execution, Request& request) {
 Status GpuSite::Bind(const Execution& execution, uint32_t* binding) {
   return WithTeam(execution, [&](MeshBoard& board, const Device& device) -> Status {
     GpuTeam& team = *device.team;
-    direct::DirectTransport* const direct = team.member(board.rank()).transport.direct();
+    GpuTeam::Member& member = team.member(board.rank());
+    direct::DirectTransport* const direct = member.transport.direct();
     if (!direct) {
       return Status(Code::kUsage,
                     "command_buffers needs the direct transport, which cannot serve these GPUs. "
                     "Turn it off; JAXCOLL_LOG=debug gives the reason.");
     }
+    // XLA makes a program's graphs and streams before its first call. That can wait for running
+    // kernels, so no rank may launch one that waits for a rank that is still at it.
+    std::unique_lock lock(member.mutex);
+    const bool begins = device.age->Count(execution.run);
+    lock.unlock();
+    if (uniform_ && begins) JAXCOLL_TRY(board.Share({}).status());
     if (board.rank() == 0) team.trail().Follow(direct->signals(), *board.group().history);
     return direct->WriteCapturedBinding(binding, execution.stream);
   });

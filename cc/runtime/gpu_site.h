@@ -38,7 +38,8 @@ class GpuSite {
   // Agrees with the other ranks, and queues the call.
   Status Execute(const Execution& execution, Request& request);
 
-  // Queues a write of the number by which this rank's captured calls find their group.
+  // Queues a write of the number by which this rank's captured calls find their group. In
+  // a uniform program, the ranks first meet once in each run.
   Status Bind(const Execution& execution, uint32_t* binding);
 
  private:
@@ -47,7 +48,12 @@ class GpuSite {
    public:
     // XLA makes its graphs and streams in a program's first two runs.
     bool Settling(int64_t run) const { return runs_ + (run != last_) <= 2; }
-    void Count(int64_t run) { runs_ += std::exchange(last_, run) != run; }
+    // Returns whether the run is a new one.
+    bool Count(int64_t run) {
+      const bool is_new = std::exchange(last_, run) != run;
+      runs_ += is_new;
+      return is_new;
+    }
 
    private:
     int64_t runs_ = 0;

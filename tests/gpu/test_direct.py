@@ -34,6 +34,14 @@ def test_captured_calls_replay_without_the_host(mesh, captured):
         np.testing.assert_array_equal(run(X + step), X.transpose(1, 0, 2) + step)
 
 
+def test_no_kernel_waits_for_a_rank_that_is_still_making_its_graph(mesh, captured):
+    runs = [sharded(lambda x, n=n: exchanges(x, n), mesh) for n in range(41, 61, 2)]
+    runs = [run.lower(X).compile() for run in runs]
+    with settings(timeout=5), jaxcoll.typed_errors():
+        for run in runs * 3:
+            np.testing.assert_array_equal(run(X), X.transpose(1, 0, 2))
+
+
 def test_history_lists_the_newest_captured_calls(mesh, captured):
     def steps(x):
         return jaxcoll.broadcast(exchanges(x, 2), AXIS)
