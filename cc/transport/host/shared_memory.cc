@@ -215,9 +215,9 @@ class SharedMemoryWire final : public Wire {
     return {};
   }
 
-  // Two copies through a ring take no longer than one by the kernel, if the sender need not wait.
+  // For less, two copies through a ring take no longer than one by the kernel.
   bool MayLend(int64_t bytes) const {
-    return lends_ && bytes > std::max(ring_bytes_ / 2, kMinLoanBytes);
+    return lends_ && bytes >= std::max(ring_bytes_ / 2, kMinLoanBytes);
   }
 
   // How many of `bytes` lie together from `position` on, before `limit`.
