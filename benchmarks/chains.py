@@ -32,9 +32,11 @@ def arguments(workload: Workload, mesh: Mesh) -> tuple[Any, Any]:
     return place((workload.operands, workload.counts), mesh)
 
 
-def length(workload: Workload) -> int:
+def length(workload: Workload, contender: str = "") -> int:
     """Odd, because two exchanges in a row give the operand back and would prove nothing."""
-    calls = 101 if workload.bytes <= 2**21 else 9 if on_cpu() else 51
+    # lax's alltoallv takes milliseconds, and XLA keeps buffers for each call in the chain.
+    slow = on_cpu() or (workload.op == "alltoallv" and contender.startswith("lax"))
+    calls = 101 if workload.bytes <= 2**21 else 9 if slow else 51
     if workload.is_tree:
         calls = min(calls, 51)  # Each leaf costs compile time.
     if workload.link is Link.BARRIER:

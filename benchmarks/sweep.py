@@ -56,14 +56,15 @@ def _measure(session: Session, suite: str, ops: list[str], size: int, names: lis
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         used = list(dict.fromkeys(workload for workload, _ in entries))
         placed = dict(zip(used, pool.map(lambda w: chains.arguments(w, mesh), used), strict=True))
-        expected = {w: pool.submit(w.expect, chains.length(w)) for w in used}
+        chained = {(w, chains.length(w, contender.name)) for w, contender in entries}
+        expected = {(w, calls): pool.submit(w.expect, calls) for w, calls in chained}
 
         programs = []
         for workload, contender in entries:
             if (step := contender.step(workload)) is None:
                 continue
             with session.attempt(suite, workload.name, size, contender.name):
-                calls = chains.length(workload)
+                calls = chains.length(workload, contender.name)
                 program = chains.sharded(chains.chain(step, workload, calls), mesh)
                 lowered = contender.lower(program, *placed[workload])
                 compiled = pool.submit(chains.compile_chain, lowered, contender, calls)
@@ -82,7 +83,9 @@ def _measure(session: Session, suite: str, ops: list[str], size: int, names: lis
                 trial = Trial(workload.name, size, name, run, calls, bus_bytes)
                 results.append((trial, workload, result))
         # Nor must a copy to the host, for which CUDA may wait until the GPU is idle.
-        verdicts = [(t, pool.submit(w.verify, y, expected[w].result())) for t, w, y in results]
+        verdicts = [
+            (t, pool.submit(w.verify, y, expected[w, t.calls].result())) for t, w, y in results
+        ]
         results.clear()
         for trial, verdict in verdicts:
             with session.attempt(suite, trial.op, size, trial.contender):
