@@ -34,6 +34,9 @@ struct Request {
   // Its program is new, so libraries may still set things up, with calls that wait for a running
   // kernel of this process. No rank may go on until all have launched it.
   bool settling = false;
+  // ReadCounts launches the call too, so that the launch hides the wait for the counts. Its kernel
+  // moves nothing unless all counts fit. Only where DirectTransport::JudgesCounts.
+  bool launches_first = false;
   void* stream = nullptr;
   int devices = 1;               // How many the program runs on.
   std::span<std::byte> scratch;  // Staging for a transport that cannot move strided pieces.

@@ -77,7 +77,8 @@ Status Local::AwaitTicket(Stream stream) const {
   return {};
 }
 
-Result<std::vector<int64_t>> Local::ReadCounts(const Request& request) {
+Result<std::vector<int64_t>> Local::ReadCounts(const Request& request,
+                                               const std::function<Status()>& meanwhile) {
   const ScopedContext scope(gpu_.context());
   JAXCOLL_TRY(Enter(request.stream));
   const Call& call = *request.call;
@@ -93,6 +94,7 @@ Result<std::vector<int64_t>> Local::ReadCounts(const Request& request) {
     arguments.count = std::min<int64_t>(length - arguments.first, Inbox::kLength);
     arguments.ticket = ++ticket_;
     JAXCOLL_TRY(Launch(read_kernel_, 1, 4 * kWarp, request.stream, arguments));
+    if (meanwhile && arguments.first + arguments.count == length) JAXCOLL_TRY(meanwhile());
     JAXCOLL_TRY(AwaitTicket(request.stream));
     for (int slot = 0; slot < kIndexSlots; ++slot) {
       std::copy_n(inbox().values[slot], arguments.count, &values[slot * length + arguments.first]);

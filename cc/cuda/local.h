@@ -1,6 +1,7 @@
 // One rank's work on its own GPU: copies, fills, and bringing counts to the host.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -28,8 +29,9 @@ class Local {
   // this one waits for that.
   Status Enter(Stream stream);
 
-  // As PackCounts gives them. Waits for the stream.
-  Result<std::vector<int64_t>> ReadCounts(const Request& request);
+  // As PackCounts gives them. Waits for the stream, but not for what `meanwhile` adds to it.
+  Result<std::vector<int64_t>> ReadCounts(const Request& request,
+                                          const std::function<Status()>& meanwhile = {});
 
   // Adds the moves that write the plan's fills and tallies. Only after ReadCounts, if it has
   // tallies.

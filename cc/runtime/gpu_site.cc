@@ -98,9 +98,11 @@ Status GpuSite::Execute(const Execution& execution, Request& request) {
     request.covered = uniform_ && !is_direct && !begins && member.run_length.Continues();
     // Before looking whether the team is retired: Retire makes these steps in the other order.
     if (request.covered) member.covering_run = execution.run;
+    const bool agreed = uniform_ && !request.settling && !begins;
     const bool runs_ahead =
-        uniform_ && !request.settling && !begins && (is_direct || request.covered) &&
+        agreed && (is_direct || request.covered) &&
         (!call.counted() || (call.drops && member.transport.PlansOnDevice(call)));
+    request.launches_first = agreed && is_direct && direct::DirectTransport::JudgesCounts(call);
     // A meeting would take a rank that is several calls behind for one that has made them.
     if (!runs_ahead && !begins && member.ran_ahead) team.AwaitLaggards(request.rank);
     if (team.retired()) return team.end();
@@ -124,7 +126,13 @@ Status GpuSite::Execute(const Execution& execution, Request& request) {
                             "run this program again.")),
                  /*usable=*/false};
     }
-    if (outcome.usable || !(board.met() || runs_ahead)) return outcome.status;
+    // Only a verdict on the counts shows that every rank has launched.
+    const Code code = outcome.status.code();
+    if (request.launches_first && code != Code::kUsage && code != Code::kCapacity) {
+      outcome.usable = false;
+    }
+    const bool queued = board.met() || runs_ahead || request.launches_first;
+    if (outcome.usable || !queued) return outcome.status;
     // Fail first, so that the other ranks raise this cause and not the abort.
     const Status cause = board.Fail(outcome.status);
     team.Retire(cause);

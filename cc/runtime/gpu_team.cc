@@ -228,7 +228,7 @@ void GpuTeam::WatchWaits() {
   if (lag_) return;
   if (Interrupted(*waiting_since_)) {
     Fail(Status(Code::kAborted, Cat("Ctrl-C ended the wait for ", NameRanks(others), "."), others));
-  } else if (now - *waiting_since_ >= 30s && !std::exchange(warned_, true)) {
+  } else if (now - *waiting_since_ >= 30s && !AnyMeetingIsOpen() && !std::exchange(warned_, true)) {
     Log(Level::kWarning,
         Cat("The GPUs of ", name_, " have waited 30 s for ", NameRanks(others), "."));
   }

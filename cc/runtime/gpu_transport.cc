@@ -146,7 +146,7 @@ bool MeshGpuTransport::PlansOnDevice(const Call& call) const {
 }
 
 Result<std::vector<int64_t>> MeshGpuTransport::ReadCounts(const Request& request) {
-  return local_->ReadCounts(request);
+  return direct() ? direct_->ReadCounts(request) : local_->ReadCounts(request);
 }
 
 Result<Transport*> MeshGpuTransport::Choose(const Request& request, const Plan& plan,

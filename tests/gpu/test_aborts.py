@@ -22,6 +22,14 @@ pytestmark = [pytest.mark.gpu, pytest.mark.devices(4)]
 # Each function's place in the table of cc/transport/nccl/api.h, and how many arguments it takes.
 FUNCTIONS = {"CommGetAsyncError": (5, 2), "AllGather": (13, 6)}
 SYSTEM_ERROR = 2
+ON_TIME = np.zeros(4, np.float32)
+# Ranks 0 and 3 each receive exactly their capacity.
+FILLS_TWO = np.array([[1, 0, 0, 3], [1, 0, 0, 1], [1, 0, 0, 0], [1, 0, 0, 0]])
+
+
+def nap(x, seconds):
+    time.sleep(float(seconds))
+    return x
 
 
 def settle(run, *arguments):
@@ -32,10 +40,6 @@ def settle(run, *arguments):
 
 @pytest.mark.parametrize("transport", ["direct", "nccl"])
 def test_ranks_that_ran_ahead_name_the_one_that_is_late(mesh, transport):
-    def nap(x, seconds):
-        time.sleep(float(seconds))
-        return x
-
     def steps(x, seconds):
         x = jax.pure_callback(nap, jax.typeof(x), exchanges(x, 1), seconds)
         return exchanges(x, 2)
@@ -53,6 +57,52 @@ def test_ranks_that_ran_ahead_name_the_one_that_is_late(mesh, transport):
         assert int(queued["ranks 0-1, 3"]) > int(queued["rank 2"])
         with jaxcoll.typed_errors():
             np.testing.assert_array_equal(run(X, nobody), X.transpose(1, 0, 2))
+
+
+@pytest.fixture
+def routed(mesh):
+    """A program whose alltoallv is launched before the host has seen its counts."""
+
+    def steps(x, counts, seconds):
+        x = jax.pure_callback(nap, jax.typeof(x), jaxcoll.alltoall(x, AXIS, 0, 0), seconds)
+        return jaxcoll.alltoallv(x, counts, AXIS, capacity=4, fill_value=-1)
+
+    def assert_works():
+        with jaxcoll.typed_errors():
+            rows, counts = run(X, FILLS_TWO, ON_TIME)
+        sent = X.transpose(1, 0, 2)
+        np.testing.assert_array_equal(rows[0], sent[:, 0])
+        np.testing.assert_array_equal(rows[1:3], -1)
+        np.testing.assert_array_equal(rows[3], [*sent[0, 1:], sent[1, 1]])
+        np.testing.assert_array_equal(counts, FILLS_TWO.T)
+
+    with settings(transport="direct"):
+        run = sharded(steps, mesh)
+        for _ in range(3):
+            assert_works()
+        yield run
+        assert_works()
+
+
+@pytest.mark.parametrize(
+    ("counts", "kind", "text", "culprit"),
+    [
+        ([1, 0, 0, 1], jaxcoll.CapacityError, "rank 3 receives 5 rows", 3),
+        ([1, -1, 0, 0], jaxcoll.UsageError, "rank 2 sends -1 rows", 2),
+        ([1, 2, 2, 0], jaxcoll.UsageError, "rank 2 sends 5 rows", 2),
+    ],
+)
+def test_bad_counts_of_a_call_that_is_already_launched_raise(routed, counts, kind, text, culprit):
+    with pytest.raises(kind, match=f"(?s){text}.*still usable") as caught, jaxcoll.typed_errors():
+        routed(X, np.where(RANK_2[:, None], counts, FILLS_TWO), ON_TIME)
+    assert caught.value.ranks == (culprit,)
+
+
+def test_a_launched_call_whose_counts_never_come_is_aborted(routed):
+    raises = pytest.raises(jaxcoll.CollectiveTimeoutError, match="alltoallv")
+    with settings(timeout=1), raises as caught, jaxcoll.typed_errors():
+        routed(X, FILLS_TWO, ON_TIME + 2.5 * RANK_2)
+    assert caught.value.ranks == (2,)
 
 
 @pytest.mark.parametrize("transport", ["direct", "nccl"])

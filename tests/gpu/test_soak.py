@@ -24,7 +24,7 @@ def scramble(*numbers):
     return state
 
 
-def wrong_in_round(n, seed, length):
+def wrong_in_round(n, seed, length, on_overflow="drop"):
     """Makes five calls, and counts the elements that are not as they should be."""
     rank, ranks = lax.axis_index(AXIS), jnp.arange(n)
     limit = MOST_ROWS >> scramble(seed) % 8
@@ -44,7 +44,7 @@ def wrong_in_round(n, seed, length):
 
     sent = packed(count(rank, ranks), lambda run: (rank, run))
     rows, _ = jaxcoll.alltoallv(
-        sent, count(rank, ranks), AXIS, capacity=len(sent), on_overflow="drop"
+        sent, count(rank, ranks), AXIS, capacity=len(sent), on_overflow=on_overflow
     )
     checks = [(rows, packed(count(ranks, rank), lambda run: (run, rank)))]
     # Each operand depends on the last result, so that every rank makes the calls in one order.
@@ -82,3 +82,19 @@ def test_every_result_is_right(mesh, command_buffers, calls):
     with settings(transport="direct", command_buffers=command_buffers), jaxcoll.typed_errors():
         result = jax.device_get(sharded(soak, mesh)(np.full(n, calls // (5 * ROUNDS))))
     np.testing.assert_array_equal(result, [[0, calls]] * n)
+
+
+@pytest.mark.gpu
+def test_every_result_is_right_where_ranks_run_ahead_and_counts_may_raise(mesh):
+    def rounds(first):
+        def step(wrong, i):
+            seed, wrong = lax.optimization_barrier((first + i, wrong))
+            return wrong + wrong_in_round(mesh.size, seed, 1000, "raise"), None
+
+        return lax.scan(step, 0, jnp.arange(200))[0]
+
+    with settings(transport="direct"), jaxcoll.typed_errors():
+        run = sharded(rounds, mesh)
+        assert "uniform = 0" not in run.lower(np.zeros(mesh.size, int)).as_text()
+        wrong = [run(np.full(mesh.size, 200 * turn)) for turn in range(10)]
+    np.testing.assert_array_equal(wrong, 0)

@@ -37,6 +37,11 @@ class Meetings {
     return CauseOf(run);
   }
 
+  bool AnyOpen() {
+    std::lock_guard lock(lock_);
+    return !open_.empty();
+  }
+
   // Each publishes only its own value.
   std::atomic<double> timeout_seconds = 600;
   std::atomic<void (*)(int64_t, const Status&)> observer = nullptr;
@@ -208,6 +213,8 @@ Status FailMeeting(const Meeting& meeting, const Status& cause) {
 }
 
 Status RunFailure(int64_t run) { return Immortal<Meetings>().RunFailure(run); }
+
+bool AnyMeetingIsOpen() { return Immortal<Meetings>().AnyOpen(); }
 
 void ObserveRunFailures(void (*observer)(int64_t, const Status&)) {
   Immortal<Meetings>().observer = observer;

@@ -41,6 +41,9 @@ Status FailMeeting(const Meeting& meeting, const Status& cause);
 // The first cause of a run that has failed.
 Status RunFailure(int64_t run);
 
+// An open meeting warns by itself when it has waited long.
+bool AnyMeetingIsOpen();
+
 // `observer` is called once for each run that fails, with no lock held.
 void ObserveRunFailures(void (*observer)(int64_t run, const Status& cause));
 

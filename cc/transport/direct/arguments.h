@@ -105,7 +105,8 @@ struct CallArguments {
   int leaves;
   signed char sources[kMaxRanks];
 
-  unsigned alarm;  // Its number, or 0.
+  unsigned alarm;       // Its number, or 0.
+  bool all_or_nothing;  // kRows: if any rank's rows do not fit, none move.
   Rows input_rows, output_rows, slices;
   IndexArray indices[kIndexSlots];
   unsigned* tallies[kIndexSlots];

@@ -32,14 +32,15 @@ __forceinline__ void Offer(const CallArguments& call, const Session& session, Ro
   }
   plan.send_offsets[Lane()] = mine.offset;
   if (blockIdx.x != 0 || !session.ok || Lane() >= call.size) return;
+  const Rows offer = call.all_or_nothing && mine.rows != count ? -1 : mine.rows;  // -1 never fits.
   for (int reader = 0; reader < call.size; ++reader) {
-    Post(session.To(reader).offers[peer], mine.rows, session.epoch);
+    Post(session.To(reader).offers[peer], offer, session.epoch);
     Post(session.To(reader).recv_offsets[peer], recv_offset, session.epoch);
   }
 }
 
-// For all threads, after Meet. A mesh's ranks all have the same capacity.
-__forceinline__ void Place(const CallArguments& call, const Session& session, RowPlan& plan) {
+// For all threads, after Meet. A mesh's ranks all have the same capacity. False if no row may move.
+__forceinline__ bool Place(const CallArguments& call, const Session& session, RowPlan& plan) {
   const int rank = session.binding.rank, peer = Lane();
   for (int i = threadIdx.x / kWarp; i < 2 * call.size && peer < call.size; i += kWarps) {
     const int writer = i / 2;
@@ -51,23 +52,26 @@ __forceinline__ void Place(const CallArguments& call, const Session& session, Ro
     }
   }
   __syncthreads();
+  bool cut = false;
   if (threadIdx.x < call.size) {
     RowRun run = {0, 0};
     for (int source = 0; source < call.size; ++source) {
       const Rows next = source + 1 < call.size ? plan.recv_offsets[source + 1][peer] : kPacked;
       run = NextRecv(run, plan.recv_offsets[source][peer], next, plan.offers[source][peer],
                      call.output_rows);
+      cut |= run.rows != plan.offers[source][peer];
       if (source == rank) plan.placed[peer] = run;
       if (peer == rank) plan.kept[source] = run;
     }
   }
-  __syncthreads();
+  if (__syncthreads_or(cut && call.all_or_nothing)) return false;
   if (blockIdx.x == 0 && threadIdx.x < call.size) {
     call.tallies[kSendCounts][peer] = plan.placed[peer].rows;
     call.tallies[kSendOffsets][peer] = plan.send_offsets[peer];
     call.tallies[kRecvCounts][peer] = plan.kept[peer].rows;
     call.tallies[kRecvOffsets][peer] = plan.kept[peer].offset;
   }
+  return true;
 }
 
 // Each lane brings one run, of `rows` from row `from` to row `to` of `peer`.

@@ -27,8 +27,7 @@ __forceinline__ void Counted(const CallArguments& call, const LeafArguments* lea
   if (call.pattern == Pattern::kRows) Offer(call, session, plan);
   if (Meet(call, leaves, session)) {
     if (call.pattern == Pattern::kRows) {
-      Place(call, session, plan);
-      PushRows(call, leaves, session, plan);
+      if (Place(call, session, plan)) PushRows(call, leaves, session, plan);
     } else {
       PushSlices(call, leaves, session);
     }

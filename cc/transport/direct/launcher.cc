@@ -135,6 +135,7 @@ Status Launcher::Launch(const Request& request, const Address& address) const {
                           call.pattern,          call.route,      call.reduction, call.root};
   if (call.route == Route::kPairs) std::ranges::copy(call.sources, common.sources);
   common.alarm = call.alarm.empty() ? 0 : NumberAlarm(call.alarm);
+  common.all_or_nothing = request.launches_first;
   common.input_rows = call.input_rows;
   common.output_rows = call.output_rows;
   common.slices = call.slices;

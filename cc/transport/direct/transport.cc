@@ -88,11 +88,18 @@ Result<std::unique_ptr<DirectTransport>> DirectTransport::Create(Peers& peers,
   return transport;
 }
 
+bool DirectTransport::JudgesCounts(const Call& call) {
+  return call.pattern == Pattern::kRows && !call.drops && call.alarm.empty() &&
+         std::ranges::count(call.has_index, true) == 1;  // Only send counts.
+}
+
 Result<std::vector<int64_t>> DirectTransport::ReadCounts(const Request& request) {
-  return local_->ReadCounts(request);
+  if (!request.launches_first) return local_->ReadCounts(request);
+  return local_->ReadCounts(request, [&] { return launcher_->Launch(request, {bindings_[0]}); });
 }
 
 Status DirectTransport::Run(const Request& request, const Plan&, Peers&) {
+  if (request.launches_first) return {};
   const cuda::ScopedContext scope(local_->gpu().context());
   JAXCOLL_TRY(local_->Enter(request.stream));
   return launcher_->Launch(request, {bindings_[0]});

@@ -28,6 +28,9 @@ class DirectTransport final : public Transport {
   Status Poll() override;
   void Abort() override;
 
+  // Whether the kernel finds all that CheckCounts would raise for.
+  static bool JudgesCounts(const Call& call);
+
   // For the kernels of captured calls. They have mailboxes of their own, because the host cannot
   // order them with the others.
   Status WriteCapturedBinding(unsigned* destination, cuda::Stream stream) const;
