@@ -11,6 +11,7 @@
 #include "check.h"
 #include "control/mesh/meetings.h"
 #include "runtime/cpu_site.h"
+#include "runtime/mesh_board.h"
 
 namespace jaxcoll {
 namespace {
@@ -183,6 +184,28 @@ TEST(ATimeoutNamesTheAbsentRankAndFailsTheRestOfTheRun) {
   SetMeshTimeout(600);
   columns->Enter(kRun, 1, later, workers);
   CHECK_EQ(later->released.get().ToString(), cause.ToString());
+}
+
+// Ranks block, as on GPUs. Each comes after its delay, and rank 0 comes to another call.
+Status Diverge(int64_t run, const std::vector<int>& delays_ms) {
+  const auto usual = Allreduce(4, {0, 1, 2, 3}, 1), odd = Allreduce(4, {0, 1, 2, 3}, 2);
+  std::vector<std::future<Status>> ranks;
+  for (int rank = 0; rank < std::ssize(delays_ms); ++rank) {
+    ranks.push_back(std::async(std::launch::async, [&, rank] {
+      std::this_thread::sleep_for(std::chrono::milliseconds(delays_ms[rank]));
+      const Site& site = (rank ? usual : odd)->site();
+      return MeshBoard(site, run, rank).Post({site.call.header, site.call.label}).status();
+    }));
+  }
+  return ranks[0].get();
+}
+
+TEST(ADeadlockBlamesNoRankForBeingSlow) {
+  const Status late = Diverge(1100, {0, 0, 400, 400}), absent = Diverge(1101, {0, 0, 0});
+  for (const Status& status : {late, absent}) {
+    CHECK_ERROR(status, Code::kMismatch, "none can go on");
+    CHECK_EQ(status.ranks(), std::vector{0});
+  }
 }
 
 }  // namespace

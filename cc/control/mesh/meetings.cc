@@ -25,6 +25,8 @@ using namespace std::chrono_literals;
 
 constexpr auto kTick = 50ms;
 constexpr auto kWarnAfter = 30s;
+// In a deadlock, the ranks that are still on their way decide which call is the odd one.
+constexpr auto kAwaitStragglers = 2s;
 constexpr size_t kFailedRuns = 256;
 
 class Meetings {
@@ -166,7 +168,9 @@ std::vector<std::pair<int64_t, Status>> Meetings::FindStalls() {
   std::ranges::copy_if(open, std::back_inserter(unable),
                        [&](const Meeting* meeting) { return meeting->blocks || idle; });
   if (const Meeting* meeting = FindDeadlock(unable)) {
-    return {{meeting->run, Deadlocked(*meeting, open)}};
+    if (idle || AllWait(*meeting, open) || now - meeting->opened >= kAwaitStragglers) {
+      return {{meeting->run, Deadlocked(*meeting, open)}};
+    }
   }
 
   std::vector<std::pair<int64_t, Status>> stalls;

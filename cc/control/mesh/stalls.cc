@@ -28,14 +28,17 @@ std::string Describe(int64_t number, const Label& label) {
   return Cat("call ", number, ", ", label.description, " (", label.source, ")");
 }
 
+// Where that rank of `meeting` waits, or null.
+const Meeting* Locate(const Meeting& meeting, int rank, OpenMeetings open) {
+  if (meeting.seats[rank]) return &meeting;
+  const auto found = std::ranges::find_if(open, [&](const Meeting* other) {
+    return other->run == meeting.run && Seats(*other, meeting.group->positions[rank]);
+  });
+  return found == open.end() ? nullptr : *found;
+}
+
 std::string Whereabouts(const Meeting& meeting, int rank, OpenMeetings open) {
-  const Meeting* found = meeting.seats[rank] ? &meeting : nullptr;
-  for (const Meeting* other : open) {
-    if (!found && other->run == meeting.run && Seats(*other, meeting.group->positions[rank])) {
-      found = other;
-    }
-  }
-  if (found) {
+  if (const Meeting* found = Locate(meeting, rank, open)) {
     return Cat("waits at ", Describe(found->round.number, *found->site->call.label),
                found->group == meeting.group ? "" : Cat(" on ", found->group->name));
   }
@@ -96,14 +99,28 @@ const Meeting* FindDeadlock(OpenMeetings open) {
   return *std::ranges::max_element(stuck, {}, &Meeting::arrived);
 }
 
+bool AllWait(const Meeting& meeting, OpenMeetings open) {
+  return std::ranges::all_of(Absent(meeting),
+                             [&](int rank) { return Locate(meeting, rank, open); });
+}
+
 Status Deadlocked(const Meeting& meeting, OpenMeetings open) {
   const std::vector<std::string> texts = Whereabouts(meeting, open);
-  // Two sites may read alike.
-  const std::vector<int> odd = OddRanks(texts);
+  // A rank that waits nowhere may only be slow.
+  std::vector<int> waiting, elsewhere, odd;
+  std::vector<std::string> places;
+  for (int rank = 0; rank < std::ssize(texts); ++rank) {
+    if (!Locate(meeting, rank, open)) continue;
+    waiting.push_back(rank);
+    places.push_back(texts[rank]);
+    if (!meeting.seats[rank]) elsewhere.push_back(rank);
+  }
+  for (const int i : OddRanks(places)) odd.push_back(waiting[i]);
+  if (odd.empty()) odd = elsewhere;  // Two sites may read alike.
   return Status(Code::kMismatch,
                 Cat(Name(meeting), ": the ranks wait at different calls, and none can go on.\n",
                     ListByRank(texts), kSameCallRule),
-                odd.empty() ? Absent(meeting) : odd);
+                odd);
 }
 
 }  // namespace jaxcoll
