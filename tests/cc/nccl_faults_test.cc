@@ -10,6 +10,7 @@
 #include "runtime/mesh_board.h"
 #include "transport/nccl/backlog.h"
 #include "transport/nccl/connection.h"
+#include "transport/nccl/cover.h"
 
 namespace jaxcoll::nccl {
 namespace {
@@ -128,6 +129,45 @@ TEST(QueuedWorkThatStallsOrIsAbortedIsReported) {
   CHECK_ERROR(backlog.Check(), Code::kAborted, "NaN");
   progress.completed = second;
   CHECK_OK(backlog.Check());
+}
+
+std::atomic<int> queries = 0, answered = 0;
+std::atomic<bool> driver_is_locked = false;
+
+TEST(AnAbortWaitsForAnEarlierRunButNotForALockedDriver) {
+  cuda::driver().EventCreate = [](void** event, unsigned) { return *event = &queries, 0; };
+  cuda::driver().EventDestroy = [](void*) { return 0; };
+  cuda::driver().EventRecord = [](void*, cuda::Stream) { return 0; };
+  cuda::driver().EventQuery = [](void*) {
+    const bool is_done = ++queries >= 3;
+    while (driver_is_locked) std::this_thread::sleep_for(1ms);
+    return ++answered, is_done ? 0 : cuda::kNotReady;
+  };
+  struct Rank {
+    cuda::Progress progress = {};
+    Backlog backlog{progress};
+    Cover cover;
+  } ranks[kRanks];
+  OnEachRank(/*blocking=*/true, [&](Connection&, Peers& peers) {
+    auto& [progress, backlog, cover] = ranks[peers.rank()];
+    CHECK_OK(cover.Open(peers, nullptr, backlog));
+    for (const bool covered : {false, true, false}) {
+      CHECK_OK(cover.Note({.covered = covered}));
+      if (!covered) progress.completed = backlog.Add(1s);
+    }
+  });
+  ranks[0].cover.Waiter()();
+  CHECK_EQ(queries.load(), 0);
+
+  --ranks[2].progress.completed;
+  ranks[0].cover.Waiter()();
+  CHECK_EQ(answered.load(), 3);
+
+  driver_is_locked = true;
+  ranks[0].cover.Waiter(20ms)();
+  CHECK_EQ(answered.load(), 3);
+  driver_is_locked = false;
+  SpinUntil([] { return answered == 4; });
 }
 
 }  // namespace

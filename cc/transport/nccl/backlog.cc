@@ -12,6 +12,11 @@ using namespace std::chrono_literals;
 
 uint64_t Backlog::completed() const { return std::atomic_ref(progress_.completed).load(); }
 
+uint64_t Backlog::queued() {
+  std::lock_guard lock(mutex_);
+  return queued_;
+}
+
 uint64_t Backlog::Add(std::chrono::milliseconds timeout) {
   std::lock_guard lock(mutex_);
   timeout_ = timeout;

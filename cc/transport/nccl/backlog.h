@@ -29,9 +29,11 @@ class Backlog {
   // Waits a while for all calls to finish, and returns whether they did.
   bool Drain();
 
- private:
+  // The numbers of the last call that was added, and of the last that ended before any abort.
+  uint64_t queued();
   uint64_t completed() const;
 
+ private:
   cuda::Progress& progress_;
   std::mutex mutex_;
   uint64_t queued_ = 0;

@@ -65,7 +65,7 @@ class NcclTransport final : public Transport {
     JAXCOLL_TRY(peers.Share({}, memory.status()).status());
     pinned_ = std::move(*memory);
     backlog_.emplace(*static_cast<cuda::Progress*>(pinned_.get()));
-    if (one_process_) JAXCOLL_TRY(cover_.Open(peers, local_->gpu().context()));
+    if (one_process_) JAXCOLL_TRY(cover_.Open(peers, local_->gpu().context(), *backlog_));
     return peers.size() > 1 ? connection_.Open(peers) : Status();
   }
 
