@@ -150,13 +150,12 @@ Status GpuSite::Bind(const Execution& execution, uint32_t* binding) {
                     "command_buffers needs the direct transport, which cannot serve these GPUs. "
                     "Turn it off; JAXCOLL_LOG=debug gives the reason.");
     }
-    // XLA makes a program's graphs and streams before its first call, and a loop's graph in its
-    // second step. That can wait for running kernels, so those should wait for no rank's launch.
+    // XLA makes a program's graphs and streams before its first call. That can wait for running
+    // kernels, so no rank may launch one that waits for a rank that is still at it.
     std::unique_lock lock(member.mutex);
-    const bool settling = device.age->Settling(execution.run);
     const bool begins = device.age->Count(execution.run);
     lock.unlock();
-    if (uniform_ && (begins || settling)) JAXCOLL_TRY(board.Share({}).status());
+    if (uniform_ && begins) JAXCOLL_TRY(board.Share({}).status());
     if (board.rank() == 0) team.trail().Follow(direct->signals(), *board.group().history);
     return direct->WriteCapturedBinding(binding, execution.stream);
   });

@@ -39,7 +39,7 @@ class GpuSite {
   Status Execute(const Execution& execution, Request& request);
 
   // Queues a write of the number by which this rank's captured calls find their group. In
-  // a uniform program, the ranks first meet: once in each run, and each time in its first two.
+  // a uniform program, the ranks first meet once in each run.
   Status Bind(const Execution& execution, uint32_t* binding);
 
  private:
