@@ -215,7 +215,7 @@ class SharedMemoryWire final : public Wire {
     return {};
   }
 
-  // For less, two copies through a ring take no longer than one by the kernel.
+  // For less, the sender need not wait, and two copies take no longer than one by the kernel.
   bool MayLend(int64_t bytes) const {
     return lends_ && bytes >= std::max(ring_bytes_ / 2, kMinLoanBytes);
   }
