@@ -29,6 +29,10 @@ class Peers {
   // and when the current call outlasts the timeout.
   virtual Status Health() = 0;
 
+  // Says that this rank's part of a call has failed, where others may be blocked in theirs. An
+  // error from Transport::Run does the same, so this is for a rank that will wait before that.
+  virtual void Abandon(const Status& /*cause*/) {}
+
   // How long work that is queued on a device may make no progress.
   virtual std::chrono::milliseconds timeout() const { return std::chrono::milliseconds::max(); }
 };

@@ -93,6 +93,10 @@ Status GpuSite::Execute(const Execution& execution, Request& request) {
                                       "' was compiled for the direct transport, which cannot serve "
                                       "these GPUs. Set JAXCOLL_TRANSPORT=nccl."));
     }
+    member.latest_run.store(execution.run, std::memory_order_relaxed);
+    board.OnAbandon([&team, &board](const Status& failure) {
+      team.Retire(board.Fail(team.Explain(failure, board.rank())));
+    });
     const bool begins = member.run != execution.run;
     request.settling = device.age->Settling(execution.run);
     request.covered = uniform_ && !is_direct && !begins && member.run_length.Continues();

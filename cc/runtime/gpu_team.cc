@@ -5,7 +5,6 @@
 #include <map>
 #include <thread>
 
-#include "control/interrupt.h"
 #include "control/mesh/meetings.h"
 #include "control/ticker.h"
 #include "core/factions.h"
@@ -48,6 +47,11 @@ class GpuTeams {
     for (const auto& [key, team] : current_) team->trail_.Read();
   }
 
+  Status FaultOf(const GpuTeam& team) {
+    std::lock_guard lock(mutex_);
+    return team.fault_;
+  }
+
   std::atomic<bool> untaken_faults = false;  // Publishes only its own value.
 
  private:
@@ -58,6 +62,8 @@ class GpuTeams {
       if (team->retired()) continue;
       team->Inspect();
       team->WatchLaggards();
+      if (team->retired()) continue;
+      team->WatchLaunches();
       if (team->retired()) continue;
       team->WatchWaits();
       if (!team->fault_.ok()) untaken_faults = true;
@@ -133,6 +139,12 @@ void GpuTeam::AwaitLaggards(int rank) {
   while (!over()) std::this_thread::sleep_for(100us);
 }
 
+Status GpuTeam::Explain(const Status& failure, int rank) {
+  if (retired()) return end_;
+  if (Status fault = Immortal<GpuTeams>().FaultOf(*this); !fault.ok()) return fault;
+  return Status(failure.code(), Cat("rank ", rank, " of ", name_, ": ", failure.message()), {rank});
+}
+
 void GpuTeam::Retire(const Status& cause) {
   std::call_once(retiring_, [&] {
     end_ = cause;
@@ -165,72 +177,6 @@ void GpuTeam::Inspect() {
   for (Member& member : members_) {
     if (!fault_.ok() || !member.open) continue;
     if (const Status status = member.transport.Poll(); !status.ok()) Fail(status);
-  }
-}
-
-// Ranks that have run ahead wait on their GPUs, and at no meeting whose watchdog would see it.
-void GpuTeam::WatchLaggards() {
-  const auto [slowest, fastest] = std::ranges::minmax_element(
-      members_, {}, [](const Member& member) { return member.calls.load(); });
-  const int64_t calls = slowest->calls;
-  if (calls == fastest->calls) return lag_.reset();
-  const auto now = std::chrono::steady_clock::now();
-  if (!lag_ || lag_->calls != calls) lag_ = Lag{calls, now};
-  const std::chrono::duration<double> waited = now - lag_->since;
-  const bool interrupted = Interrupted(lag_->since), overdue = waited.count() >= MeshTimeout();
-  if (lag_->since == now) return;
-
-  // While their mutexes are held, the late ranks can make no call that would miss the failure.
-  std::vector<std::unique_lock<std::mutex>> locks;
-  std::vector<int> late;
-  for (int rank = 0; rank < std::ssize(members_); ++rank) {
-    Member& member = members_[rank];
-    if (member.calls != calls) continue;
-    if (!locks.emplace_back(member.mutex, std::try_to_lock) || member.calls != calls) return;
-    late.push_back(rank);
-  }
-  if (slowest->calls != calls || !slowest->run) return;
-  if (const Status failure = RunFailure(*slowest->run); !failure.ok()) return Retire(failure);
-  if (!interrupted && !overdue && (waited < 30s || lag_->warned)) return;
-  const std::string absence = Cat("on ", name_, ", ", NameRanks(late),
-                                  late.size() == 1 ? " has" : " have", " not made the next call");
-  const std::string calls_so_far = ListLastCalls();
-  if (!interrupted && !overdue) {
-    lag_->warned = true;
-    return Log(Level::kWarning, Cat(absence, " after 30 s.\n", calls_so_far));
-  }
-  const Status cause =
-      interrupted
-          ? Status(Code::kAborted, Cat("Ctrl-C ended the wait: ", absence, ".\n", calls_so_far),
-                   late)
-          : Status(Code::kTimeout,
-                   Cat(absence, " within ", MeshTimeout(), " s.\n", calls_so_far,
-                       "If the rank is only slow, raise the timeout with jaxcoll.configure."),
-                   late);
-  Retire(FailRun(*slowest->run, cause, /*strands_others=*/true));
-}
-
-void GpuTeam::WatchWaits() {
-  std::vector<int> others;
-  for (int rank = 0; rank < std::ssize(members_); ++rank) {
-    Member& member = members_[rank];
-    if (!member.open || !member.transport.direct() || !member.transport.direct()->Waiting()) {
-      others.push_back(rank);
-    }
-  }
-  const auto now = std::chrono::steady_clock::now();
-  if (others.size() == members_.size()) {
-    waiting_since_.reset();
-    warned_ = false;
-    return;
-  }
-  if (!waiting_since_) waiting_since_ = now;
-  if (lag_) return;
-  if (Interrupted(*waiting_since_)) {
-    Fail(Status(Code::kAborted, Cat("Ctrl-C ended the wait for ", NameRanks(others), "."), others));
-  } else if (now - *waiting_since_ >= 30s && !AnyMeetingIsOpen() && !std::exchange(warned_, true)) {
-    Log(Level::kWarning,
-        Cat("The GPUs of ", name_, " have waited 30 s for ", NameRanks(others), "."));
   }
 }
 

@@ -33,8 +33,8 @@ class GpuTeam {
     RunLength run_length;
     // Changed under the mutex. Each publishes only its own value.
     std::atomic<int64_t> calls = 0;
-    std::atomic<int64_t> covering_run =
-        kNoRun;  // The run that still owes `Request::covered` calls.
+    std::atomic<int64_t> latest_run = kNoRun;    // That of the last call which it began.
+    std::atomic<int64_t> covering_run = kNoRun;  // That which still owes `Request::covered` calls.
 
     // Needs the mutex.
     void Count(const std::shared_ptr<const Label>& label);
@@ -65,6 +65,9 @@ class GpuTeam {
   // Waits until all ranks have queued as many calls as `rank`, or the team is retired.
   void AwaitLaggards(int rank);
 
+  // The cause of a launch that failed on `rank`. If it was aborted, that is the abort's cause.
+  Status Explain(const Status& failure, int rank);
+
   // A retired team's work is aborted, and the group's next call joins a new one.
   void Retire(const Status& cause);
   bool retired() const { return retired_; }
@@ -79,6 +82,7 @@ class GpuTeam {
   void Fail(const Status& cause);
   void WatchWaits();
   void WatchLaggards();
+  void WatchLaunches();
   std::string ListLastCalls();
 
   const std::string name_;
@@ -95,7 +99,7 @@ class GpuTeam {
     std::chrono::steady_clock::time_point since;
     bool warned = false;
   };
-  std::optional<Lag> lag_;
+  std::optional<Lag> lag_, blockage_;
 };
 
 }  // namespace jaxcoll

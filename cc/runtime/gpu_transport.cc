@@ -32,25 +32,6 @@ int64_t MessageBytes(const Call& call) {
   return bytes;
 }
 
-// The slowest rank's microseconds for one run. A call only writes its results, so it may be
-// repeated.
-Result<double> Time(Transport& transport, const Request& request, const Plan& plan, Peers& peers) {
-  const auto run = [&](int times) -> Status {
-    for (int i = 0; i < times; ++i) JAXCOLL_TRY(transport.Run(request, plan, peers));
-    JAXCOLL_CUDA(StreamSynchronize, request.stream);
-    return {};
-  };
-  JAXCOLL_TRY(peers.Share({}, transport.Run(request, plan, peers)).status());
-  JAXCOLL_TRY(peers.Share({}, run(0)).status());
-  const auto start = std::chrono::steady_clock::now();
-  JAXCOLL_TRY(run(kTimedRuns));
-  const std::chrono::nanoseconds mine = std::chrono::steady_clock::now() - start;
-  JAXCOLL_ASSIGN(const std::vector<std::string> times, peers.Share(Cat(mine.count())));
-  int64_t slowest = 0;
-  for (const std::string& time : times) slowest = std::max<int64_t>(slowest, std::stoll(time));
-  return slowest * 1e-3 / kTimedRuns;
-}
-
 }  // namespace
 
 Result<std::unique_ptr<Transport>> MakeProcessGpuTransport(Peers& peers,
@@ -105,6 +86,36 @@ Status MeshGpuTransport::Open(Peers& peers, const Options& options) {
   log(DirectServes(peers.size()) ? Level::kWarning : Level::kDebug,
       "nccl, since direct cannot serve: ", tested.message());
   return OpenNccl(peers);
+}
+
+Status MeshGpuTransport::Launch(Transport& transport, const Request& request, const Plan& plan,
+                                Peers& peers) {
+  if (&transport == direct()) return transport.Run(request, plan, peers);
+  activity_ = request.settling ? Activity::kConnecting : Activity::kLaunching;
+  const Status launched = transport.Run(request, plan, peers);
+  activity_ = Activity::kNone;
+  if (!launched.ok()) peers.Abandon(launched);
+  return launched;
+}
+
+// The slowest rank's microseconds for one run. A call only writes its results, so it may be
+// repeated.
+Result<double> MeshGpuTransport::Time(Transport& transport, const Request& request,
+                                      const Plan& plan, Peers& peers) {
+  const auto run = [&](int times) -> Status {
+    for (int i = 0; i < times; ++i) JAXCOLL_TRY(Launch(transport, request, plan, peers));
+    JAXCOLL_CUDA(StreamSynchronize, request.stream);
+    return {};
+  };
+  JAXCOLL_TRY(peers.Share({}, Launch(transport, request, plan, peers)).status());
+  JAXCOLL_TRY(peers.Share({}, run(0)).status());
+  const auto start = std::chrono::steady_clock::now();
+  JAXCOLL_TRY(run(kTimedRuns));
+  const std::chrono::nanoseconds mine = std::chrono::steady_clock::now() - start;
+  JAXCOLL_ASSIGN(const std::vector<std::string> times, peers.Share(Cat(mine.count())));
+  int64_t slowest = 0;
+  for (const std::string& time : times) slowest = std::max<int64_t>(slowest, std::stoll(time));
+  return slowest * 1e-3 / kTimedRuns;
 }
 
 std::optional<MeshGpuTransport::Class> MeshGpuTransport::Contested(const Call& call) const {
@@ -163,7 +174,7 @@ Result<Transport*> MeshGpuTransport::Choose(const Request& request, const Plan& 
 
 Status MeshGpuTransport::Run(const Request& request, const Plan& plan, Peers& peers) {
   JAXCOLL_ASSIGN(Transport* const chosen, Choose(request, plan, peers));
-  const Status launched = chosen->Run(request, plan, peers);
+  const Status launched = Launch(*chosen, request, plan, peers);
   return request.settling ? peers.Share({}, launched).status() : launched;
 }
 

@@ -41,6 +41,11 @@ class MeshGpuTransport final : public Transport {
   Status Poll() override;
   void Abort() override;
 
+  // Whether the rank is queuing a call for NCCL, and if so whether NCCL may have to connect first.
+  // Any thread.
+  enum class Activity { kNone, kLaunching, kConnecting };
+  Activity activity() const { return activity_; }
+
   // Null unless it passed its self-test.
   direct::DirectTransport* direct() const { return direct_passed_ ? direct_.get() : nullptr; }
 
@@ -50,6 +55,8 @@ class MeshGpuTransport final : public Transport {
 
   Status OpenDirect(Peers& peers, const Options& options);
   Status OpenNccl(Peers& peers);
+  Status Launch(Transport& transport, const Request& request, const Plan& plan, Peers& peers);
+  Result<double> Time(Transport& transport, const Request& request, const Plan& plan, Peers& peers);
   std::optional<Class> Contested(const Call& call) const;
   Result<Transport*> Choose(const Request& request, const Plan& plan, Peers& peers);
   Result<Transport*> Race(const Request& request, const Plan& plan, Peers& peers);
@@ -59,7 +66,8 @@ class MeshGpuTransport final : public Transport {
   std::unique_ptr<direct::DirectTransport> direct_;
   bool direct_passed_ = false;
   std::unique_ptr<Transport> nccl_owner_;
-  std::atomic<Transport*> nccl_ = nullptr;  // Publishes it to Poll and Abort.
+  std::atomic<Transport*> nccl_ = nullptr;            // Publishes it to Poll and Abort.
+  std::atomic<Activity> activity_ = Activity::kNone;  // Publishes only its own value.
   bool races_ = false;
   std::map<Class, Transport*> winners_;
 };

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "control/interrupt.h"
+#include "core/text.h"
 #include "runtime/blocking_seat.h"
 
 namespace jaxcoll {
@@ -12,6 +14,17 @@ struct BoardSeat : BlockingSeat {
 };
 
 }  // namespace
+
+double SetUpTimeout() { return std::max(MeshTimeout(), 30.0); }
+
+Status MeshBoard::Health() {
+  const auto now = std::chrono::steady_clock::now();
+  if (!waiting_since_) waiting_since_ = now;
+  if (Interrupted(*waiting_since_)) return Status(Code::kAborted, "Ctrl-C ended NCCL's set-up.");
+  if (std::chrono::duration<double>(now - *waiting_since_).count() < SetUpTimeout()) return {};
+  return Status(Code::kTimeout, Cat("NCCL's set-up has not ended within ", SetUpTimeout(),
+                                    " s. Set NCCL_DEBUG=INFO to see what it waits for."));
+}
 
 Result<std::shared_ptr<const Round>> MeshBoard::Post(Proposal mine) {
   using Purpose = Arrival::Purpose;

@@ -1,10 +1,17 @@
 // A board for mesh ranks that each have a thread to block, as GPU devices do.
 #pragma once
 
+#include <chrono>
+#include <functional>
+#include <optional>
+
 #include "control/board.h"
 #include "control/mesh/meetings.h"
 
 namespace jaxcoll {
+
+// The seconds that NCCL gets to connect, which is slow however short the timeout is.
+double SetUpTimeout();
 
 // Serves one rank for one execution of a site.
 class MeshBoard final : public Board {
@@ -15,9 +22,14 @@ class MeshBoard final : public Board {
   int rank() const override { return site_.partition->rank(position_); }
   const Partition::Group& group() const { return site_.partition->group(position_); }
   int size() const override { return site_.call.size; }
-  // Ranks of one process are never lost, and the watchdog ends waits at the board.
-  Status Health() override { return {}; }
+  // Ranks of one process are never lost, so only a transport's set-up needs to ask.
+  Status Health() override;
+  void Abandon(const Status& cause) override {
+    if (on_abandon_) on_abandon_(cause);
+  }
   Result<std::shared_ptr<const Round>> Post(Proposal mine) override;
+
+  void OnAbandon(std::function<void(const Status&)> action) { on_abandon_ = std::move(action); }
 
   // Makes the ranks also compare how many calls each has queued before this one.
   void CompareCalls(int64_t calls) { calls_ = calls; }
@@ -38,6 +50,8 @@ class MeshBoard final : public Board {
   int64_t calls_ = 0;
   bool posted_ = false;
   std::shared_ptr<Meeting> meeting_;
+  std::function<void(const Status&)> on_abandon_;
+  std::optional<std::chrono::steady_clock::time_point> waiting_since_;
 };
 
 }  // namespace jaxcoll

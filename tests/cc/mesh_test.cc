@@ -186,6 +186,18 @@ TEST(ATimeoutNamesTheAbsentRankAndFailsTheRestOfTheRun) {
   CHECK_EQ(later->released.get().ToString(), cause.ToString());
 }
 
+TEST(ARankThatComesAfterATimeoutDoesNotWaitForAnother) {
+  const auto site = Allreduce(2, {0, 1}, 1);
+  MeshBoard early(site->site(), 1050, 0), late(site->site(), 1050, 1);
+  auto met = std::async(std::launch::async, [&] { return late.Share({}).status(); });
+  CHECK_OK(early.Share({}));
+  CHECK_OK(met.get());
+  SetMeshTimeout(0.1);
+  CHECK_ERROR(early.Share({}), Code::kTimeout, "rank 1 has not arrived");
+  SetMeshTimeout(600);
+  CHECK_ERROR(late.Share({}), Code::kTimeout, "rank 1 has not arrived");
+}
+
 // Ranks block, as on GPUs. Each comes after its delay, and rank 0 comes to another call.
 Status Diverge(int64_t run, const std::vector<int>& delays_ms) {
   const auto usual = Allreduce(4, {0, 1, 2, 3}, 1), odd = Allreduce(4, {0, 1, 2, 3}, 2);

@@ -1,11 +1,13 @@
 // Makes NCCL's calls fail, through its table of functions. No GPU or NCCL is needed.
 #include <atomic>
+#include <csignal>
 #include <functional>
 #include <string>
 #include <thread>
 #include <vector>
 
 #include "check.h"
+#include "control/interrupt.h"
 #include "core/spin.h"
 #include "runtime/mesh_board.h"
 #include "transport/nccl/backlog.h"
@@ -22,28 +24,69 @@ constexpr int kSystemError = 2;
 
 thread_local std::string failing;  // The function that fails on this thread.
 thread_local int open_groups = 0;
-std::atomic<int> made = 0, aborted = 0, async_state = 0;
+std::atomic<int> made = 0, aborted = 0, async_state = 0, version = 0;
+
+struct FakeComm {
+  std::atomic<bool> told_to_end = false, in_use = false;
+} comms[kRanks];
+std::atomic<int> failing_init = -1;         // A rank. The others' set-up then waits for it.
+std::atomic<bool> init_fails_late = false;  // In GroupEnd.
+thread_local FakeComm* initializing = nullptr;
+thread_local FakeComm* aborting = nullptr;
+
+int Free(FakeComm* comm) {
+  CHECK(!comm->in_use);
+  return ++aborted, 0;
+}
+
+// As a call that waits for another rank.
+int Block(Comm comm) {
+  auto& [told_to_end, in_use] = *static_cast<FakeComm*>(comm);
+  in_use = true;
+  while (!told_to_end) std::this_thread::sleep_for(1ms);
+  std::this_thread::sleep_for(10ms);
+  return in_use = false, kSystemError;
+}
 
 int Answer(const char* function) { return failing == function ? kSystemError : 0; }
 
+int InitRank(Comm* comm, int, UniqueId, int rank, Config* config) {
+  if (rank == failing_init && !init_fails_late) return kSystemError;
+  comms[rank].told_to_end = false;
+  if (config->blocking) initializing = &comms[rank];
+  return *comm = &comms[rank], ++made, 0;
+}
+
+int AbortComm(Comm handle) {
+  auto* const comm = static_cast<FakeComm*>(handle);
+  comm->told_to_end = true;
+  if (open_groups == 0 || version < 22200) return Free(comm);
+  return aborting = comm, 0;
+}
+
+int EndGroup() {
+  --open_groups;
+  if (aborting) return Free(std::exchange(aborting, nullptr));
+  FakeComm* const comm = std::exchange(initializing, nullptr);
+  if (!comm || failing_init < 0) return Answer("GroupEnd");
+  return comm - comms == failing_init ? kSystemError : Block(comm);
+}
+
 void Install() {
   made = aborted = async_state = 0;
+  version = 23000;
   cuda::driver().CtxGetCurrent = [](cuda::Context* context) { return *context = nullptr, 0; };
   api() = {
-      .GetVersion = [](int* version) { return *version = 23000, 0; },
+      .GetVersion = [](int* result) { return *result = version, 0; },
       .GetErrorString = [](int) { return "injected"; },
       .GetLastError = [](Comm) { return ""; },
       .GetUniqueId = [](UniqueId*) { return Answer("GetUniqueId"); },
-      .CommInitRankConfig =
-          [](Comm* comm, int, UniqueId, int, Config*) {
-            if (Answer("CommInitRankConfig")) return kSystemError;
-            return *comm = &made, ++made, 0;
-          },
+      .CommInitRankConfig = InitRank,
       .CommGetAsyncError = [](Comm, int* state) { return *state = async_state, 0; },
       .CommFinalize = [](Comm) { return 0; },
-      .CommAbort = [](Comm) { return ++aborted, 0; },
+      .CommAbort = AbortComm,
       .GroupStart = [] { return Answer("GroupStart") ?: (++open_groups, 0); },
-      .GroupEnd = [] { return --open_groups, Answer("GroupEnd"); },
+      .GroupEnd = EndGroup,
   };
 }
 
@@ -70,16 +113,65 @@ void OnEachRank(bool blocking, const std::function<void(Connection&, Peers&)>& b
 
 Status Nothing(Comm) { return {}; }
 
+void CheckSetUpFails(bool blocking, const char* function, int culprit) {
+  OnEachRank(blocking, [&](Connection& connection, Peers& peers) {
+    if (peers.rank() == culprit) failing = function;
+    const Status status = connection.Open(peers);
+    CHECK_ERROR(status, Code::kFailed, Cat("nccl", function, " failed: injected"));
+    CHECK_EQ(status.ranks(), std::vector{culprit});
+    CHECK_ERROR(connection.Group(peers, Nothing), Code::kAborted, "aborted");
+  });
+}
+
 TEST(AFailedSetUpRaisesOnEveryRank) {
-  for (const auto& [function, culprit] : {std::pair("GetUniqueId", 0), {"CommInitRankConfig", 2}}) {
-    OnEachRank(/*blocking=*/true, [&](Connection& connection, Peers& peers) {
-      if (peers.rank() == culprit) failing = function;
-      const Status status = connection.Open(peers);
-      CHECK_ERROR(status, Code::kFailed, Cat("nccl", function, " failed: injected"));
-      CHECK_EQ(status.ranks(), std::vector{culprit});
-      CHECK_ERROR(connection.Group(peers, Nothing), Code::kAborted, "aborted");
-    });
+  CheckSetUpFails(/*blocking=*/true, "GetUniqueId", 0);
+  failing_init = 2;
+  CheckSetUpFails(/*blocking=*/false, "CommInitRankConfig", 2);
+  for (const bool late : {true, false}) {
+    init_fails_late = late;
+    CheckSetUpFails(/*blocking=*/true, "CommInitRankConfig", 2);
   }
+  failing_init = -1;
+}
+
+TEST(CtrlCEndsASetUpThatHangs) {
+  std::signal(SIGINT, [](int) {});
+  WatchInterrupts();
+  failing_init = kRanks;
+  std::jthread user([] {
+    std::this_thread::sleep_for(300ms);
+    std::raise(SIGINT);
+  });
+  OnEachRank(/*blocking=*/true, [](Connection& connection, Peers& peers) {
+    CHECK_ERROR(connection.Open(peers), Code::kAborted, "Ctrl-C");
+  });
+  failing_init = -1;
+}
+
+TEST(AnAbortEndsABlockedLaunchAndFreesNothingUnderIt) {
+  OnEachRank(/*blocking=*/true, [](Connection& connection, Peers& peers) {
+    CHECK_OK(connection.Open(peers));
+    std::jthread aborter([&] {
+      SpinUntil([&] { return comms[peers.rank()].in_use.load(); });
+      connection.Abort();
+    });
+    CHECK_ERROR(connection.Group(peers, [](Comm comm) { return Check(Block(comm), "Send"); }),
+                Code::kAborted, "aborted");
+  });
+}
+
+TEST(AnOlderNcclIsAbortedOnlyAfterTheLaunch) {
+  OnEachRank(/*blocking=*/true, [](Connection& connection, Peers& peers) {
+    CHECK_OK(connection.Open(peers));
+    version = 22105;
+    const auto launch = [&](Comm) {
+      connection.Abort();
+      std::this_thread::sleep_for(50ms);
+      CHECK(!comms[peers.rank()].told_to_end);
+      return Status();
+    };
+    CHECK_ERROR(connection.Group(peers, launch), Code::kAborted, "aborted");
+  });
 }
 
 TEST(AFailedLaunchLeavesNoGroupOpen) {

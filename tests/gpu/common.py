@@ -24,3 +24,9 @@ def sharded(function, mesh):
     return jax.jit(
         jax.shard_map(body, mesh=mesh, in_specs=P(AXIS), out_specs=P(AXIS), check_vma=False)
     )
+
+
+def settle(run, *arguments):
+    """Ranks run ahead of each other from a program's third run."""
+    for _ in range(2):
+        jax.block_until_ready(run(*arguments))

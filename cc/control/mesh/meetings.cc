@@ -55,10 +55,12 @@ class Meetings {
     // Run ids are 32-bit counters that start at a hash of the program, so in the long term
     // another program could reach this one.
     Clock::time_point expires;
+    // Whether follow-ups fail too. Some ranks have left theirs, so a later one would wait alone.
+    bool all_meetings = false;
   };
 
   // These two need the lock.
-  Status CauseOf(int64_t run) const;
+  Status CauseOf(int64_t run, bool committed = false) const;
   std::vector<std::pair<int64_t, Status>> FindStalls();
 
   bool Watch();
@@ -72,9 +74,10 @@ class Meetings {
   Ticker watchdog_{kTick, [this] { return Watch(); }};
 };
 
-Status Meetings::CauseOf(int64_t run) const {
+Status Meetings::CauseOf(int64_t run, bool committed) const {
   for (const FailedRun& failed : failed_) {
-    if (failed.run == run && Clock::now() < failed.expires) return failed.cause;
+    if (failed.run != run || (committed && !failed.all_meetings)) continue;
+    if (Clock::now() < failed.expires) return failed.cause;
   }
   return {};
 }
@@ -87,7 +90,7 @@ Result<std::shared_ptr<Meeting>> Meetings::Arrive(Arrival&& arrival) {
   const bool committed = arrival.purpose == Arrival::Purpose::kFollowUp;
 
   std::unique_lock lock(lock_);
-  if (!committed) JAXCOLL_TRY(CauseOf(arrival.run));
+  JAXCOLL_TRY(CauseOf(arrival.run, committed));
   arrivals_since_tick_ = true;
   const auto [entry, opens] = open_.try_emplace({arrival.run, &site, &group});
   if (opens) {
@@ -139,6 +142,7 @@ Status Meetings::FailRun(int64_t run, const Status& cause, bool strands_others, 
       NoteFailure(cause);
       if (strands_others) Log(Level::kError, cause.ToString());
     }
+    for (FailedRun& failed : failed_) failed.all_meetings |= all_meetings && failed.run == run;
     std::erase_if(open_, [&](const auto& entry) {
       if (entry.second->run != run || (entry.second->committed && !all_meetings)) return false;
       ended.push_back(entry.second);

@@ -13,7 +13,7 @@ struct Arrival {
   enum class Purpose {
     kCall,      // To agree on the site's call. Only these are numbered in the history.
     kSetUp,     // Before that.
-    kFollowUp,  // After it. A failure elsewhere in the run does not disturb these.
+    kFollowUp,  // After it. Of the run's failures, only a wait that is given up ends these.
   };
 
   const Site* site;

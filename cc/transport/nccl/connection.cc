@@ -1,7 +1,9 @@
 #include "transport/nccl/connection.h"
 
+#include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <future>
 #include <thread>
 
 namespace jaxcoll::nccl {
@@ -12,19 +14,26 @@ using namespace std::chrono_literals;
 
 Status Aborted() { return Status(Code::kAborted, "the group's NCCL communicator was aborted."); }
 
+// From 2.22, an abort within a group only raises the flag that ends kernels and blocked calls. The
+// communicator is freed at the end of the group.
+bool AbortsInTwoSteps() {
+  int version = 0;
+  return api().GetVersion(&version) == 0 && version >= 22200;
+}
+
 }  // namespace
 
 Connection::~Connection() {
-  std::lock_guard lock(mutex_);
-  if (!comm_) return;
+  if (state_->aborted || !state_->comm) return;
+  std::lock_guard lock(state_->mutex);
   const cuda::ScopedContext scope(context_);
   // Finalizing sends what NCCL still holds for the network. Aborting then frees the communicator
   // without waiting for the peers, as destroying it would.
   const Clock::time_point deadline = Clock::now() + 2s;
-  if (Check(api().CommFinalize(comm_), "CommFinalize").ok()) {
+  if (Check(api().CommFinalize(state_->comm), "CommFinalize").ok()) {
     (void)Settle("CommFinalize", [&] { return Clock::now() < deadline ? Status() : Aborted(); });
   }
-  api().CommAbort(comm_);
+  api().CommAbort(state_->comm);
 }
 
 Status Connection::Open(Peers& peers) {
@@ -34,26 +43,58 @@ Status Connection::Open(Peers& peers) {
   const std::string_view mine(id.bytes, peers.rank() == 0 ? sizeof(id) : 0);
   JAXCOLL_ASSIGN(const std::vector<std::string> ids, peers.Share(mine, status));
   ids[0].copy(id.bytes, sizeof(id));
-  {
-    std::lock_guard lock(mutex_);
-    Config config = {.blocking = blocking_};
-    status = Check(api().CommInitRankConfig(&comm_, peers.size(), id, peers.rank(), &config),
-                   "CommInitRankConfig");
-    if (status.ok()) status = Settle("CommInitRankConfig", [&] { return peers.Health(); });
-  }
-  status = peers.Share({}, status).status();
+  status = blocking_ ? InitializeAside(peers, id) : peers.Share({}, Initialize(peers, id)).status();
   if (!status.ok()) Abort();
   return status;
+}
+
+Status Connection::Initialize(Peers& peers, const UniqueId& id) {
+  std::lock_guard lock(state_->mutex);
+  Config config = {.blocking = false};
+  JAXCOLL_TRY(
+      Check(api().CommInitRankConfig(&state_->comm, peers.size(), id, peers.rank(), &config),
+            "CommInitRankConfig"));
+  return Settle("CommInitRankConfig", [&] { return peers.Health(); });
+}
+
+// A blocking set-up waits forever for a rank whose own has failed. So it runs on another thread,
+// while the ranks tell each other how it goes.
+Status Connection::InitializeAside(Peers& peers, const UniqueId& id) {
+  std::promise<void> made;
+  std::promise<Status> ended;
+  const std::future<void> making = made.get_future();
+  const std::shared_future<Status> outcome = ended.get_future();
+  std::thread([state = state_, context = context_, size = peers.size(), rank = peers.rank(), id,
+               made = std::move(made), ended = std::move(ended)]() mutable {
+    std::lock_guard lock(state->mutex);
+    const cuda::ScopedContext scope(context);
+    // In a group, the communicator is handed out before the wait, and so can be aborted.
+    Config config;
+    api().GroupStart();
+    const Status begun = Check(api().CommInitRankConfig(&state->comm, size, id, rank, &config),
+                               "CommInitRankConfig");
+    made.set_value();
+    const Status done = Check(api().GroupEnd(), "CommInitRankConfig");
+    ended.set_value(begun.ok() ? done : begun);
+  }).detach();
+
+  making.wait();
+  while (true) {
+    const bool over = outcome.wait_for(5ms) == std::future_status::ready;
+    JAXCOLL_ASSIGN(const std::vector<std::string> states,
+                   peers.Share(over ? "" : "busy", over ? outcome.get() : peers.Health()));
+    if (std::ranges::all_of(states, &std::string::empty)) return {};
+  }
 }
 
 Status Connection::Settle(const char* function, const std::function<Status()>& health) {
   if (blocking_) return {};
   for (const Clock::time_point start = Clock::now();;) {
-    int state = 0;
-    JAXCOLL_TRY(Check(api().CommGetAsyncError(comm_, &state), "CommGetAsyncError"));
-    if (state != kInProgress) return Check(state, function);
+    int result = 0;
+    JAXCOLL_TRY(Check(api().CommGetAsyncError(state_->comm, &result), "CommGetAsyncError"));
+    if (result != kInProgress) return Check(result, function);
     JAXCOLL_TRY(health());
-    if (aborted_) return Aborted();
+    if (state_->aborted) return Aborted();
     if (Clock::now() - start < 1ms) {
       std::this_thread::yield();
     } else {
@@ -63,34 +104,39 @@ Status Connection::Settle(const char* function, const std::function<Status()>& h
 }
 
 Status Connection::Group(Peers& peers, const std::function<Status(Comm)>& enqueue) {
-  std::lock_guard lock(mutex_);
-  if (!comm_ || aborted_) return Aborted();
+  std::lock_guard lock(state_->mutex);
+  if (state_->aborted || !state_->comm) return Aborted();
   JAXCOLL_TRY(Check(api().GroupStart(), "GroupStart"));
-  const Status enqueued = enqueue(comm_);
+  const Status enqueued = enqueue(state_->comm);
   // Even after an error, or this thread's next NCCL call would join the open group.
   const Status ended = Check(api().GroupEnd(), "GroupEnd");
+  if (state_->aborted) return Aborted();
   JAXCOLL_TRY(enqueued);
   JAXCOLL_TRY(ended);
   return Settle("GroupEnd", [&] { return peers.Health(); });
 }
 
 Status Connection::Poll() {
-  const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock || !comm_) return {};
-  int state = 0;
-  JAXCOLL_TRY(Check(api().CommGetAsyncError(comm_, &state), "CommGetAsyncError"));
-  return Check(state, "'s queued work");
+  const std::unique_lock lock(state_->mutex, std::try_to_lock);
+  if (!lock || state_->aborted || !state_->comm) return {};
+  int result = 0;
+  JAXCOLL_TRY(Check(api().CommGetAsyncError(state_->comm, &result), "CommGetAsyncError"));
+  return Check(result, "'s queued work");
 }
 
 void Connection::Abort(std::function<void()> first) {
-  aborted_ = true;
-  std::lock_guard lock(mutex_);
-  if (!comm_) return;
+  if (state_->aborted.exchange(true) || !state_->comm) return;
   // An abort waits for the GPU's kernels, which may be waiting for another rank's abort.
-  std::thread([context = context_, comm = std::exchange(comm_, nullptr), first = std::move(first)] {
-    const cuda::ScopedContext scope(context);
+  std::thread([state = state_, context = context_, blocking = blocking_, first = std::move(first)] {
     first();
-    api().CommAbort(comm);
+    // A blocking launch may itself be waiting for those kernels, as when the stream's queue is
+    // full. So they are told to end before the mutex is taken, and before any call of the driver.
+    const bool early = blocking && AbortsInTwoSteps() && api().GroupStart() == 0;
+    if (early) api().CommAbort(state->comm);
+    state->mutex.lock();  // No thread enters NCCL with this communicator again.
+    state->mutex.unlock();
+    const cuda::ScopedContext scope(context);
+    early ? api().GroupEnd() : api().CommAbort(state->comm);
   }).detach();
 }
 

@@ -12,11 +12,12 @@
 
 namespace jaxcoll::nccl {
 
-// Open and Group are for the thread that runs the rank's calls; Poll and Abort for any thread.
+// Open and Group are for the thread that runs the rank's calls. After Open, Poll and Abort are for
+// any thread, and never wait.
 class Connection {
  public:
-  // Only a non-blocking communicator can be aborted while a peer is missing. But NCCL starts a
-  // thread for each of its launches, so ranks of one process, which cannot go missing, block.
+  // NCCL starts a thread for each launch of a non-blocking communicator. So ranks of one process,
+  // whose launches have to be fast, block.
   Connection(cuda::Context context, bool blocking) : context_(context), blocking_(blocking) {}
   ~Connection();
 
@@ -31,15 +32,22 @@ class Connection {
   void Abort(std::function<void()> first = [] {});
 
  private:
+  // Shared with the threads that set the communicator up and abort it.
+  struct State {
+    // Held inside NCCL, because a communicator must not be freed under a thread that uses it.
+    std::mutex mutex;
+    Comm comm = nullptr;                // Constant after Open.
+    std::atomic<bool> aborted = false;  // Publishes only its own value.
+  };
+
+  Status Initialize(Peers& peers, const UniqueId& id);
+  Status InitializeAside(Peers& peers, const UniqueId& id);
   // Needs the mutex.
   Status Settle(const char* function, const std::function<Status()>& health);
 
   const cuda::Context context_;
   const bool blocking_;
-  // Held inside NCCL, because a communicator must not be aborted under a thread that uses it.
-  std::mutex mutex_;
-  Comm comm_ = nullptr;
-  std::atomic<bool> aborted_ = false;  // Publishes only its own value.
+  const std::shared_ptr<State> state_ = std::make_shared<State>();
 };
 
 }  // namespace jaxcoll::nccl

@@ -79,7 +79,9 @@ class NcclTransport final : public Transport {
     const cuda::ScopedContext scope(local_->gpu().context());
     JAXCOLL_TRY(local_->Enter(request.stream));
     if (one_process_ && request.call->counted() && !std::exchange(all_connected_, true)) {
-      JAXCOLL_TRY(peers.Share({}, ConnectAllPairs(request.stream, peers)).status());
+      const Status connected = ConnectAllPairs(request.stream, peers);
+      if (!connected.ok()) peers.Abandon(connected);
+      JAXCOLL_TRY(peers.Share({}, connected).status());
     }
     JAXCOLL_TRY(cover_.Note(request));
     JAXCOLL_TRY(Move(request, plan, peers));
