@@ -2,6 +2,7 @@
 
 #include "control/perform.h"
 #include "core/text.h"
+#include "runtime/gpu_pause.h"
 
 namespace jaxcoll {
 namespace {
@@ -46,6 +47,7 @@ Result<int> GpuSite::Position(const Execution& execution) {
 template <typename Body>
 Status GpuSite::WithTeam(const Execution& execution, Body body) {
   JAXCOLL_TRY(Position(execution).status());
+  PauseToFree(site_, execution.run);
   std::unique_lock lock(lock_);
   Device device = devices_[execution.ordinal];
   lock.unlock();

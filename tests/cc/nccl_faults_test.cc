@@ -13,6 +13,7 @@
 #include "transport/nccl/backlog.h"
 #include "transport/nccl/connection.h"
 #include "transport/nccl/cover.h"
+#include "transport/nccl/teardown.h"
 
 namespace jaxcoll::nccl {
 namespace {
@@ -107,6 +108,7 @@ void OnEachRank(bool blocking, const std::function<void(Connection&, Peers&)>& b
     });
   }
   for (std::thread& thread : threads) thread.join();
+  FreeHeld();
   SpinUntil([] { return aborted >= made; });
   CHECK_EQ(aborted.load(), made.load());
 }
@@ -119,7 +121,7 @@ void CheckSetUpFails(bool blocking, const char* function, int culprit) {
     const Status status = connection.Open(peers);
     CHECK_ERROR(status, Code::kFailed, Cat("nccl", function, " failed: injected"));
     CHECK_EQ(status.ranks(), std::vector{culprit});
-    CHECK_ERROR(connection.Group(peers, Nothing), Code::kAborted, "aborted");
+    CHECK_ERROR(connection.Group(peers, nullptr, Nothing), Code::kAborted, "aborted");
   });
 }
 
@@ -155,9 +157,39 @@ TEST(AnAbortEndsABlockedLaunchAndFreesNothingUnderIt) {
       SpinUntil([&] { return comms[peers.rank()].in_use.load(); });
       connection.Abort();
     });
-    CHECK_ERROR(connection.Group(peers, [](Comm comm) { return Check(Block(comm), "Send"); }),
-                Code::kAborted, "aborted");
+    CHECK_ERROR(
+        connection.Group(peers, nullptr, [](Comm comm) { return Check(Block(comm), "Send"); }),
+        Code::kAborted, "aborted");
   });
+}
+
+std::atomic<int> busy_streams = 0;
+
+TEST(NothingIsFreedWhileAnyRanksKernelsAreQueued) {
+  // One stream is slow, and the others are done at once.
+  static thread_local cuda::Stream awaited = nullptr;
+  cuda::driver().EventCreate = [](void** event, unsigned) { return *event = &made, 0; };
+  cuda::driver().EventDestroy = [](void*) { return 0; };
+  cuda::driver().EventRecord = [](void*, cuda::Stream stream) { return awaited = stream, 0; };
+  cuda::driver().EventQuery = [](void*) {
+    return awaited == &comms[0] && busy_streams ? cuda::kNotReady : 0;
+  };
+  for (const bool blocking : {true, false}) {
+    busy_streams = 1;
+    OnEachRank(blocking, [](Connection& connection, Peers& peers) {
+      CHECK_OK(connection.Open(peers));
+      CHECK_OK(connection.Group(peers, &comms[peers.rank()], Nothing));
+      if (peers.rank() == 0) connection.Abort();
+      CHECK_OK(peers.Share({}));
+      connection.Abort();
+      std::jthread freer(FreeHeld);
+      SpinUntil([&] { return comms[peers.rank()].told_to_end.load(); });
+      std::this_thread::sleep_for(50ms);
+      CHECK_EQ(aborted.load(), 0);
+      CHECK_OK(peers.Share({}));
+      busy_streams = 0;
+    });
+  }
 }
 
 TEST(AnOlderNcclIsAbortedOnlyAfterTheLaunch) {
@@ -170,7 +202,7 @@ TEST(AnOlderNcclIsAbortedOnlyAfterTheLaunch) {
       CHECK(!comms[peers.rank()].told_to_end);
       return Status();
     };
-    CHECK_ERROR(connection.Group(peers, launch), Code::kAborted, "aborted");
+    CHECK_ERROR(connection.Group(peers, nullptr, launch), Code::kAborted, "aborted");
   });
 }
 
@@ -179,8 +211,9 @@ TEST(AFailedLaunchLeavesNoGroupOpen) {
     CHECK_OK(connection.Open(peers));
     for (const char* function : {"GroupStart", "Send", "GroupEnd"}) {
       failing = function;
-      CHECK_ERROR(connection.Group(peers, [](Comm) { return Check(Answer("Send"), "Send"); }),
-                  Code::kFailed, Cat("nccl", function, " failed"));
+      CHECK_ERROR(
+          connection.Group(peers, nullptr, [](Comm) { return Check(Answer("Send"), "Send"); }),
+          Code::kFailed, Cat("nccl", function, " failed"));
       CHECK_EQ(open_groups, 0);
     }
   });
@@ -204,7 +237,7 @@ TEST(AnAbortEndsALaunchThatStaysInProgress) {
       std::this_thread::sleep_for(20ms);
       connection.Abort();
     });
-    CHECK_ERROR(connection.Group(peers, Nothing), Code::kAborted, "aborted");
+    CHECK_ERROR(connection.Group(peers, nullptr, Nothing), Code::kAborted, "aborted");
     aborter.join();
   });
 }

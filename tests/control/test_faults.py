@@ -52,6 +52,30 @@ def test_survivors_of_a_kill_raise_and_shrink(platform):
     assert results == [(0, 0, (1, 2), 3), (1, 0, (1, 2), 3)]
 
 
+def killed_while_the_other_gpu_is_busy():
+    comm = jaxcoll.init()
+
+    @jax.jit
+    def step(w):
+        w = jax.lax.fori_loop(0, 100, lambda _, w: jax.numpy.dot(w, w, precision="highest"), w)
+        return jaxcoll.allreduce(w[0, :8] + 1, comm)
+
+    w = jax.device_put(np.zeros((8192, 8192) if comm.rank else (8, 8), np.float32), comm.device)
+    np.testing.assert_array_equal(step(w), 2)
+    queued = step(w)
+    if comm.rank == 0:
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+    with raises(PeerLostError, "rank 0 is lost", ranks=[0]):
+        assert np.isnan(queued).all()
+    return total(comm.shrink()), float((w + 1).max())
+
+
+@pytest.mark.gpu
+def test_a_call_that_is_aborted_before_it_starts_leaves_the_gpu_usable():
+    assert run(killed_while_the_other_gpu_is_busy, 2, platform="gpu", lost=[0]) == [(1, 1)]
+
+
 def frozen():
     comm = jaxcoll.init()
     total(comm)

@@ -73,6 +73,28 @@ def test_ranks_that_are_blocked_by_full_queues_name_the_one_that_is_late(mesh, t
         run()
 
 
+@pytest.mark.parametrize("transport", ["direct", "nccl"])
+def test_a_timeout_in_one_subgroup_does_not_stall_the_other_later(mesh, transport):
+    def steps(x, seconds):
+        x = jax.pure_callback(nap, jax.typeof(x), exchanges(x, 2), seconds[0])
+        return jax.lax.fori_loop(0, 50, lambda _, x: exchanges(x, 2), x)
+
+    grid, spec = (
+        jax.sharding.Mesh(mesh.devices.reshape(2, 2), ("rows", AXIS)),
+        jax.P(("rows", AXIS)),
+    )
+    run = jax.jit(jax.shard_map(steps, mesh=grid, in_specs=spec, out_specs=spec, check_vma=False))
+    x = X.reshape(8, -1)
+    with settings(transport=transport):
+        settle(run, x, ON_TIME)
+        raises = pytest.raises(jaxcoll.CollectiveTimeoutError)
+        with settings(timeout=1), raises, jaxcoll.typed_errors():
+            run(x, ON_TIME + 2.5 * RANK_2).block_until_ready()
+        with jaxcoll.typed_errors():
+            for _ in range(10):
+                np.testing.assert_array_equal(run(x, ON_TIME), x)
+
+
 def load_and_unload_a_module():
     """As JAX does for a program. It waits for kernels with the driver and Python locked."""
     cuda, context, module = ctypes.PyDLL("libcuda.so.1"), ctypes.c_void_p(), ctypes.c_void_p()

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import itertools
+import os
 import threading
 import time
 
@@ -99,11 +100,23 @@ def unconnected(mesh):
     """A program whose next run has to set NCCL up, and which must work in the end."""
     with settings(transport="nccl"):
         run = sharded(gathers, mesh)
+        assert_gathered(run(X))
         with allgather_fails(0), pytest.raises(jaxcoll.CollectiveError), jaxcoll.typed_errors():
             run(X)
         yield run
         with jaxcoll.typed_errors():
             assert_gathered(run(X))
+
+
+def test_the_next_run_frees_what_an_abort_left(unconnected):
+    threads = []
+    for _ in range(4):
+        assert_gathered(unconnected(X))
+        threads.append(len(os.listdir("/proc/self/task")))
+        with allgather_fails(0), pytest.raises(jaxcoll.CollectiveError), jaxcoll.typed_errors():
+            unconnected(X)
+    # Each abort would leave at least one thread for each rank.
+    assert threads[3] - threads[0] < 3 * 4
 
 
 def test_a_set_up_that_fails_on_one_rank_releases_the_others(unconnected):

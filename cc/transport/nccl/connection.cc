@@ -6,6 +6,8 @@
 #include <future>
 #include <thread>
 
+#include "transport/nccl/teardown.h"
+
 namespace jaxcoll::nccl {
 namespace {
 
@@ -19,6 +21,15 @@ Status Aborted() { return Status(Code::kAborted, "the group's NCCL communicator 
 bool AbortsInTwoSteps() {
   int version = 0;
   return api().GetVersion(&version) == 0 && version >= 22200;
+}
+
+// Unlike synchronizing the stream, it waits for nothing that is queued later.
+void AwaitQueuedWork(cuda::Context context, cuda::Stream stream) {
+  const Result<cuda::Handle> event = cuda::CreateEvent(context);
+  if (!event.ok() || cuda::driver().EventRecord(event->get(), stream) != 0) return;
+  while (cuda::driver().EventQuery(event->get()) == cuda::kNotReady) {
+    std::this_thread::sleep_for(1ms);
+  }
 }
 
 }  // namespace
@@ -103,9 +114,11 @@ Status Connection::Settle(const char* function, const std::function<Status()>& h
   }
 }
 
-Status Connection::Group(Peers& peers, const std::function<Status(Comm)>& enqueue) {
+Status Connection::Group(Peers& peers, cuda::Stream stream,
+                         const std::function<Status(Comm)>& enqueue) {
   std::lock_guard lock(state_->mutex);
   if (state_->aborted || !state_->comm) return Aborted();
+  state_->stream = stream;
   JAXCOLL_TRY(Check(api().GroupStart(), "GroupStart"));
   const Status enqueued = enqueue(state_->comm);
   // Even after an error, or this thread's next NCCL call would join the open group.
@@ -126,18 +139,26 @@ Status Connection::Poll() {
 
 void Connection::Abort(std::function<void()> first) {
   if (state_->aborted.exchange(true) || !state_->comm) return;
-  // An abort waits for the GPU's kernels, which may be waiting for another rank's abort.
-  std::thread([state = state_, context = context_, blocking = blocking_, first = std::move(first)] {
+  const bool in_two_steps = AbortsInTwoSteps();
+  auto drain = [=, state = state_, context = context_, blocking = blocking_] {
     first();
-    // A blocking launch may itself be waiting for those kernels, as when the stream's queue is
-    // full. So they are told to end before the mutex is taken, and before any call of the driver.
-    const bool early = blocking && AbortsInTwoSteps() && api().GroupStart() == 0;
+    // A blocking launch may itself be waiting for the kernels, as when the stream's queue is full.
+    // So they are told to end before the mutex is taken, and before any call of the driver.
+    const bool early = in_two_steps && blocking;
+    if (in_two_steps) api().GroupStart();
     if (early) api().CommAbort(state->comm);
-    state->mutex.lock();  // No thread enters NCCL with this communicator again.
-    state->mutex.unlock();
+    std::unique_lock lock(state->mutex);
+    const cuda::Stream stream = state->stream;
+    lock.unlock();  // No thread enters NCCL with this communicator again.
     const cuda::ScopedContext scope(context);
-    early ? api().GroupEnd() : api().CommAbort(state->comm);
-  }).detach();
+    if (!early) api().CommAbort(state->comm);
+    if (in_two_steps && stream) AwaitQueuedWork(context, stream);
+  };
+  auto free = [=, context = context_] {
+    const cuda::ScopedContext scope(context);
+    if (in_two_steps) api().GroupEnd();
+  };
+  Start({std::move(drain), std::move(free), /*held=*/blocking_});
 }
 
 }  // namespace jaxcoll::nccl

@@ -24,11 +24,13 @@ class Connection {
   // All ranks call it, and get the same verdict.
   Status Open(Peers& peers);
 
-  // Launches what `enqueue` asks for as one NCCL group.
-  Status Group(Peers& peers, const std::function<Status(Comm)>& enqueue);
+  // Launches what `enqueue` asks for as one NCCL group. `stream` is the one that it uses, and
+  // must be ordered after that of the last launch.
+  Status Group(Peers& peers, cuda::Stream stream, const std::function<Status(Comm)>& enqueue);
 
   Status Poll();
-  // No launch succeeds after this. Work in flight is aborted on another thread, after `first`.
+  // No launch succeeds after this. Work in flight is aborted on another thread, after `first`. A
+  // blocking communicator is then held, as teardown.h describes.
   void Abort(std::function<void()> first = [] {});
 
  private:
@@ -36,6 +38,7 @@ class Connection {
   struct State {
     // Held inside NCCL, because a communicator must not be freed under a thread that uses it.
     std::mutex mutex;
+    cuda::Stream stream = nullptr;      // Of the last launch.
     Comm comm = nullptr;                // Constant after Open.
     std::atomic<bool> aborted = false;  // Publishes only its own value.
   };

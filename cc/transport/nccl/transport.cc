@@ -151,7 +151,7 @@ Status NcclTransport::Move(const Request& request, const Plan& plan, Peers& peer
     }
     return {};
   };
-  if (call.size > 1) JAXCOLL_TRY(connection_.Group(peers, enqueue));
+  if (call.size > 1) JAXCOLL_TRY(connection_.Group(peers, request.stream, enqueue));
   return local_->Run(last, request.stream);
 }
 
@@ -160,7 +160,7 @@ Status NcclTransport::Move(const Request& request, const Plan& plan, Peers& peer
 Status NcclTransport::ConnectAllPairs(void* stream, Peers& peers) {
   if (peers.size() == 1) return {};
   char* const unused = static_cast<char*>(pinned_.get()) + kPinnedBytes / 2;
-  return connection_.Group(peers, [&](Comm comm) -> Status {
+  return connection_.Group(peers, stream, [&](Comm comm) -> Status {
     for (int peer = 0; peer < peers.size(); ++peer) {
       if (peer == peers.rank()) continue;
       JAXCOLL_TRY(Check(api().Send(unused, 1, kUint8, peer, comm, stream), "Send"));
