@@ -9,8 +9,8 @@
 namespace jaxcoll::nccl {
 namespace {
 
-// A query blocks while another thread is in a driver call that waits for the GPU, perhaps for the
-// very kernel that is to be aborted. So it is made on a thread that can be left behind.
+// CUDA lets any call block behind another thread's, which may be waiting for the very kernel that
+// is to be aborted. So the query is made on a thread that can be left behind.
 void AwaitEvent(void* event, cuda::Context context,
                 std::chrono::steady_clock::time_point deadline) {
   std::packaged_task<void()> poll([=] {
