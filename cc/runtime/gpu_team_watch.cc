@@ -77,10 +77,12 @@ void GpuTeam::WatchLaunches() {
     return Cat("on ", name_, ", a launch on ", NameRanks(blocked), " has not returned", how_long...,
                ".\n", ListLastCalls());
   };
+  // It may be queued behind another group's kernels, whose late rank is then the better cause.
+  constexpr double kOthersGoFirstSeconds = 0.5;
   Status cause;
   if (Interrupted(blockage_->since)) {
     cause = Status(Code::kAborted, "Ctrl-C ended the wait: " + describe(), blocked);
-  } else if (waited.count() >= timeout) {
+  } else if (waited.count() >= timeout + kOthersGoFirstSeconds) {
     cause = Status(Code::kTimeout,
                    describe(" within ", timeout, " s") +
                        "If the GPU is only busy, raise the timeout with jaxcoll.configure.",
