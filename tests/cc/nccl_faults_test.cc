@@ -136,6 +136,16 @@ TEST(AFailedSetUpRaisesOnEveryRank) {
   failing_init = -1;
 }
 
+TEST(ASetUpThatHangsOutlastsAShortTimeoutAndThenEnds) {
+  SetMeshTimeout(5);
+  failing_init = kRanks;
+  OnEachRank(/*blocking=*/true, [](Connection& connection, Peers& peers) {
+    CHECK_ERROR(connection.Open(peers), Code::kTimeout, "set-up has not ended within 30 s");
+  });
+  failing_init = -1;
+  SetMeshTimeout(600);
+}
+
 TEST(CtrlCEndsASetUpThatHangs) {
   std::signal(SIGINT, [](int) {});
   WatchInterrupts();
