@@ -133,6 +133,7 @@ struct Mailbox {
     Mailbox* peers[kMaxRanks];
     unsigned prepared_blocks;  // Of the running kernel, those that have narrowed their tokens.
     Bits crossed_bytes;        // That kTokens calls have read from peers, or written to them.
+    Bits host_turn;            // About the millisecond in which a waiting warp last read `signals`.
   } own;
   Word call_log[kCallLogLength];  // By epoch: twice the tag, plus 1 if it failed; 0 if the host
                                   // logs it.

@@ -158,18 +158,32 @@ __noinline__ void GiveUp(const Session& session, Fault fault) {
 
 enum class Lanes { kRanks, kWords };
 
+// For a warp. True for about one of the rank's warps in a millisecond. If all that wait read host
+// memory, every other kernel on the GPU takes up to a hundred times as long to end.
+__forceinline__ bool TakesTurnAtHost(const Session& session, Bits now) {
+  Bits& last = session.mailbox->own.host_turn;
+  const Bits turn = now >> 20;
+  return __any_sync(kAllLanes,
+                    Lane() == 0 && Load(last) != turn && atomicExch(&last, turn) != turn);
+}
+
+// The lowest bit of the time at which a wait began. Says that the host has been told of it.
+constexpr Bits kShown = 1;
+
 // For a warp that has waited since `start`, or else from now. Returns that time, or 0 if it gives
 // up. The host keeps the deadline, and ends a wait that lasts too long.
 __noinline__ Bits KeepWaiting(const Session& session, Lanes lanes, unsigned absent, Bits start) {
   const Bits now = FromLane(Nanoseconds(), 0);
-  if (start == 0) return now;
-  // Host memory is slow to read, so only a long wait looks there.
+  if (start == 0) return now & ~kShown;
   if (now - start < kMillisecond) return start;
   Signals& signals = session.signals();
-  if (__any_sync(kAllLanes, session.Ends(Load(session.mailbox->dead) || Load(signals.abort)))) {
+  const bool looks = TakesTurnAtHost(session, now);
+  const bool alarmed = Load(session.mailbox->dead) || (looks && Load(signals.abort));
+  if (__any_sync(kAllLanes, session.Ends(alarmed))) {
     GiveUp(session, Fault::kCut);
     return 0;
   }
+  if (!looks) return start;
   if (lanes == Lanes::kWords) {
     const Word& header = session.OpeningFrom(Lane()).header;
     absent = __ballot_sync(kAllLanes, Lane() < session.size && !IsOf(Peek(header), session.epoch));
@@ -182,7 +196,7 @@ __noinline__ Bits KeepWaiting(const Session& session, Lanes lanes, unsigned abse
   __threadfence_system();
   __syncwarp();
   Store(signals.waiting, Bits{session.epoch});
-  return start;
+  return start | kShown;
 }
 
 // For a warp. Waits until `arrived()` holds on every lane, and returns false if it gave up.
@@ -196,7 +210,7 @@ __forceinline__ bool Await(const Session& session, Lanes lanes, Arrived arrived)
     start = KeepWaiting(session, lanes, absent, start);
     if (start == 0) break;
   }
-  if (__builtin_expect(start || absent, 0)) Store(session.signals().waiting, Bits{0});
+  if (__builtin_expect((start & kShown) || absent, 0)) Store(session.signals().waiting, Bits{0});
   return !absent;
 }
 
