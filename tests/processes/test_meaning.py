@@ -206,7 +206,7 @@ def test_arguments_that_give_meaning_are_compared(trio):
             ),
         ]
 
-    parts = ["op=mean", "of float16", "int32[6]", "weights", "align=2", "priority", "float8_e5m2"]
+    parts = ["op=mean", "of float16", "int32[6]", "weight", "align=2", "priority", "float8_e5m2"]
     for errors, part in zip(zip(*trio.run(rank), strict=True), parts, strict=True):
         assert_errors(errors, jaxcoll.MismatchError, part)
 

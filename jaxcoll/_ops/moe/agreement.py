@@ -11,6 +11,7 @@ from jaxcoll._lowering.patterns import SLOTS, Rows
 from jaxcoll._ops import rows
 from jaxcoll._ops.allgather import allgather_op
 from jaxcoll._ops.moe import plan
+from jaxcoll._ops.moe.wire import Wire
 from jaxcoll._tracing.call import Call
 
 
@@ -20,6 +21,7 @@ class Offer(NamedTuple):
     capacity: int
     worst: int  # The capacity that is always enough, if all ranks have as many slots.
     align: int
+    wire: Wire  # Ranks that differ in it may go on to different calls.
 
     @property
     def may_overflow(self) -> bool:
@@ -65,7 +67,9 @@ def to_fit(offer: Offer, alarm: rows.Alarm) -> plan.Plan:
 def _gather(counts: Array, offer: Offer, terms: str) -> tuple[Array, Array]:
     """Every rank's counts and capacity."""
     group = offer.call.group
-    call = offer.call.derived(f"counts, {terms}" + f", align={offer.align}" * (offer.align > 1))
+    terms += f", align={offer.align}" * (offer.align > 1)
+    terms += "".join({f", wire_dtype={dtype}" for dtype in offer.wire if dtype is not None})
+    call = offer.call.derived(f"counts, {terms}")
     leaves = [counts] if group.same_program else [counts, jnp.int32(offer.capacity)]
     counts, *capacities = allgather_op(leaves, call, axis=0, tiled=False, to="varying")
     return counts, capacities[0] if capacities else jnp.full(group.size, offer.capacity, np.int32)

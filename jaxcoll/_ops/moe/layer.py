@@ -117,7 +117,7 @@ def dispatch(
         census.faulty,
         census.culprit,
     )
-    offer = agreement.Offer(call, census, capacity, worst, align)
+    offer = agreement.Offer(call, census, capacity, worst, align, narrowed)
     agreed = agreement.to_drop(offer, priority) if drop else agreement.to_fit(offer, alarm)
 
     places, own, pending = agreed.places, call.group, alarm if drop else None
