@@ -16,6 +16,7 @@ from .workloads import AXIS, Step, Workload
 OURS = ("auto", "nccl", "direct", "host", "xla")
 COMMUNICATOR = "+communicator"
 ENABLE = "enable"  # In whole steps only: the program that is written with lax, taken over.
+LATE = "auto+late"  # In whole steps only: with `late_errors`.
 # What follows a transport's name, and the settings that it changes. The rest keep their defaults.
 _SUFFIXES = {
     "": {},
@@ -75,7 +76,7 @@ _IN_JAX = {
     for suffix, settings in _SUFFIXES.items()
     if (transport, suffix) != ("xla", COMMUNICATOR)
 }
-KNOWN = (*_IN_JAX, ENABLE, "cupy", "copy")
+KNOWN = (*_IN_JAX, ENABLE, LATE, "cupy", "copy")
 
 
 def defaults(platform: str, processes: bool) -> list[str]:
@@ -83,7 +84,8 @@ def defaults(platform: str, processes: bool) -> list[str]:
         return ["lax", "host", *["host+communicator"] * processes, ENABLE, "copy"]
     peers = [name for name, variant in lax_variants.VARIANTS.items() if not variant.may_hang]
     if processes:
-        return [*peers, "auto", "nccl", "auto+communicator", "nccl+communicator", ENABLE, "copy"]
+        ours = ["auto", "nccl", "auto+communicator", "nccl+communicator"]
+        return [*peers, *ours, LATE, ENABLE, "copy"]
     ours = ["auto", "nccl", "direct", "direct+uncaptured"]
     return [*peers, *ours, ENABLE, "cupy", "copy"]
 

@@ -1,6 +1,7 @@
 """The time of a whole step with lax, with jaxcoll, and with no communication."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -42,6 +43,8 @@ def _entrants(op: str, names: list[str]) -> Iterator[tuple[str, Contender, Colle
                 yield contender.name, contender, _OURS
         elif op == "decode" and variant.options and variant.serves("allreduce", 0):
             yield contender.name, contender, _LAX  # The options are for small calls.
+    if contenders.LATE in names:
+        yield contenders.LATE, dataclasses.replace(plain, settings={"late_errors": "on"}), _OURS
     if contenders.ENABLE in names:
         yield contenders.ENABLE, plain, _LAX
     yield ALONE, plain, _ALONE
