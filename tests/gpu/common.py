@@ -34,14 +34,17 @@ def dawdle(x, steps):
     return x + (jax.lax.fori_loop(0, steps, lambda _, a: jnp.sin(a), x.ravel()[0]) > 1e30)
 
 
+_times = []  # Of all calls so far, since the GPU may be busy throughout one.
+
+
 def steps_a_second():
     """At best, so that a rank is no less late than it should be."""
-    loop, times = jax.jit(dawdle), []
+    loop = jax.jit(dawdle)
     for _ in range(20):
         start = time.monotonic()
         loop(X, 200).block_until_ready()
-        times.append(time.monotonic() - start)
-    return 200 / min(times)
+        _times.append(time.monotonic() - start)
+    return 200 / min(_times)
 
 
 def late_by(seconds):

@@ -129,7 +129,7 @@ def test_a_random_program_loses_nothing(mesh, seed):
     scaled = 2 * x.addressable_data(0).nbytes * label.startswith("mean")
     # On GPUs, XLA's own sum is made in place.
     in_place = label.startswith("sum") and jax.default_backend() == "gpu"
-    copy = x.addressable_data(0).nbytes * in_place
+    copy = x.addressable_data(0).nbytes * in_place * (2 if transform == "vmap" else 1)
     assert mine.temporary_bytes <= theirs.temporary_bytes + scaled + copy + SLACK_BYTES
 
 

@@ -68,7 +68,7 @@ def test_pytree_is_one_call_and_an_unused_call_is_removed(mesh):
         return jaxcoll.allgather({"a": x, "b": [x.astype(np.int8), x[0]]}, AXIS)
 
     text = per_device(body, mesh).lower(np.ones((2, 3), np.float32)).compile().as_text()
-    assert text.count('custom_call_target="jaxcoll_') == 1
+    assert len(re.findall('custom_call_target="jaxcoll_(?:mesh|captured)', text)) == 1
 
 
 def test_threads_that_run_the_same_and_different_programs(mesh):

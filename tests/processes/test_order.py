@@ -161,12 +161,14 @@ def test_ranks_that_chain_steps_fail_at_one_call_and_stay_in_step(trio, size):
         outcomes = []
         for value, root in enumerate([0, comm.rank // 2, 0, comm.rank // 2, 0], 1):
             x = jnp.full(size, float(value)).block_until_ready()
+            y = None
             try:
                 y = program(slowly(x) if comm.rank == 1 else x, root)
-            except jax.errors.JaxRuntimeError as error:
-                outcomes.append(type(jaxcoll.diagnose(error)))
-            else:
                 outcomes.append(float(program(y, 0)[-1]))
+            except jax.errors.JaxRuntimeError as error:
+                # XLA leaves a GPU's error in the results, on every rank.
+                assert (y is None) == (comm.device.platform == "cpu")
+                outcomes.append(type(jaxcoll.diagnose(error)))
         jax.effects_barrier()
         jaxcoll.check()
         return outcomes

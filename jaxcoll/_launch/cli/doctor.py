@@ -72,8 +72,10 @@ class _Visit:
     def examine_process(self) -> None:
         with contextlib.suppress(RuntimeError):  # JAX has started already.
             jax.config.update("jax_num_cpu_devices", _CPU_DEVICES)
-        mesh, backend, notes = groups.local_mesh(), jax.default_backend(), self.report["notes"]
-        self._survey(jax.local_devices())
+        mesh, notes = groups.local_mesh(), self.report["notes"]
+        devices = list(cast(jax.sharding.Mesh, mesh.ranks).devices)
+        backend = devices[0].platform
+        self._survey(devices)
         if mesh.size == 1:
             notes.append("There is one device, so no data crosses between devices.")
         if backend == "cpu" and any("plugin" in name for name in self.report["versions"]):
