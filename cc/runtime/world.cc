@@ -163,13 +163,13 @@ Outcome World::TakePostponed(const std::shared_ptr<const Label>& label, const st
 
 Outcome World::Agree(const Claim& claim, const std::shared_ptr<const Label>& label,
                      const std::string* name) {
-  enum { kFirst, kLast, kRun, kInDoubt, kYoung, kWatched, kWords };
+  enum { kFirst, kLast, kRun, kInDoubt, kYoung, kWords };
   if (!claim.tally) claim.tally = &tallies_.Of(claim.run);
   RunTally& tally = *claim.tally;
   const Proposal mine = {
       {static_cast<uint64_t>(claim.fingerprint)},
       label,
-      {tally.first, tally.last, claim.run, tally.mix_ups != mix_ups_, claim.young, claim.watched}};
+      {tally.first, tally.last, claim.run, tally.mix_ups != mix_ups_, claim.young}};
   const auto where = [&] { return NameCall(name ? *name : team_->options().name, 0, *label); };
   while (true) {
     const Result<std::vector<Proposal>> all = team_->Confer(mine, name);
@@ -224,10 +224,7 @@ Outcome World::Agree(const Claim& claim, const std::shared_ptr<const Label>& lab
                          ": since they ran different programs, the processes have not "
                          "called this one equally often. All must go on from the same step."))};
     }
-    for (const Proposal& theirs : *all) {
-      claim.young |= theirs.words[kYoung] != 0;
-      claim.watched &= theirs.words[kWatched] != 0;
-    }
+    for (const Proposal& theirs : *all) claim.young |= theirs.words[kYoung] != 0;
     if (!PartnersAgree(claims, claim.partners)) {
       return {Status(Code::kMismatch,
                      Cat(where(),

@@ -51,7 +51,6 @@ class World {
     int64_t run;
     RunTally*& tally;  // The loaded program keeps it for each device. Null at first.
     bool& young;       // Set if it is on any device.
-    bool& watched;     // Cleared unless it is on every device.
     // If XLA pairs its own collectives by `run`: for each device, one that must have the same.
     std::span<const int64_t> partners = {};
   };

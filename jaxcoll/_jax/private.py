@@ -55,7 +55,7 @@ PATCHED = {
     "interpreters.pxla:ExecuteReplicated.__call__": "a communicator's programs take turns",
     "interpreters.pxla:MeshExecutable.create_cpp_call": "its fast path would leave the token out",
     "interpreters.pxla:UnloadedMeshExecutable.build_unsafe_call": "processes raise at one call",
-    "interpreters.pxla:UnloadedMeshExecutable.from_hlo": "enable() must enter the caches' keys",
+    "interpreters.pxla:UnloadedMeshExecutable.from_hlo": "for enable(), and to meet before tuning",
     "lax.control_flow.loops:_scan_known_hoisting": "scan would move a call out of its loop",
     "pjit:_infer_params": "an exception while tracing gives calls up",
     "pjit:_run_python_pjit": "so does one while compiling or running",

@@ -20,7 +20,7 @@ from jax.interpreters import mlir
 
 from jaxcoll import _core, _jax
 from jaxcoll._jax import programs, runs, versions
-from jaxcoll._joining import process_meshes
+from jaxcoll._joining import process_meshes, tuning
 from jaxcoll._lowering import merging, overlap, targets
 from jaxcoll._lowering.custom_call import SCALAR, custom_call, position
 from jaxcoll._lowering.program import Program, current_program, while_lowering
@@ -35,6 +35,7 @@ fingerprints = weakref.WeakKeyDictionary[Any, int]()
 def install() -> None:
     """Runs when a call is first traced, and so before one is lowered. `enable` runs it too."""
     programs.around_lowering(_lower_program)
+    tuning.install()
 
 
 def raise_at_dispatch() -> None:
@@ -96,6 +97,8 @@ class _Watched:
 def attributes_of(program: Program) -> dict[str, Any]:
     survey = program.survey
     groups = {call.group for call in survey.calls}
+    # The group () needs no `shard_map`.
+    positions = int(any(group.same_program for group in groups))
     counts = len(groups) == 1 and not survey.conditional and "message" not in survey.features
     return {
         "description": f"the end of {program.name}",
@@ -108,7 +111,7 @@ def attributes_of(program: Program) -> dict[str, Any]:
         "lockstep": int("divergence" not in survey.features),
         "late_errors": int(all(group.late_errors for group in groups)),
         "calls": survey.count if counts and survey.count < 2**31 else 0,
-        "positions": survey.mesh.size if survey.mesh is not None else 0,
+        "positions": survey.mesh.size if survey.mesh is not None else positions,
         **process_meshes.attributes(program.devices, "cuda"),
     }
 

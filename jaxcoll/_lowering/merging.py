@@ -1,7 +1,7 @@
 """Joins a mesh's independent small sums into one call, as XLA does with its own.
 
 A sum waits, with all that reads it, until another call needs one of them. What a process only
-prints never ends that wait, so processes that differ in this still make the same calls.
+prints never ends that wait, so CPU processes that differ in this still make the same calls.
 """
 
 import dataclasses

@@ -47,8 +47,13 @@ class Program:
 
     @functools.cached_property
     def fingerprint(self) -> int:
-        """Equal in processes that run the same program, whatever some of them print."""
-        text = f"{self.name} {self.order}".encode() + self.survey.digest
+        """Equal in processes that run the same program.
+
+        On CPU some of them may print. On GPUs, XLA could then put their calls in another order.
+        """
+        on_gpu = any(device.platform == "gpu" for device in self.devices[:1])
+        prints = on_gpu and "callback" in self.survey.features
+        text = f"{self.name} {self.order} {prints}".encode() + self.survey.digest
         return int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
 
 

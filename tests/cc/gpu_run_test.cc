@@ -370,13 +370,6 @@ TEST(GpuRunTest, AGateInALoopLetsAllItsRanksThroughOrNone) {
   });
 }
 
-TEST(GpuRunTest, OneProcessAloneMayHaveACallback) {
-  Mesh mesh(/*processes=*/kDevices);
-  Program program(mesh, {Order::kUniform}, {{Alltoallv(2, 3), Rows()}, {Allreduce(2), Columns()}});
-  program.LoadedBy(0).terms.watched = true;
-  program.CheckWorks(3);
-}
-
 TEST(GpuRunTest, ACommunicatorsVerdictWaitsForJudgeIfAllRanksHaveAsManyCallsLeft) {
   OnGpuCommunicator([](Communicator& comm, gpu::Program& program, const auto& open) {
     program.calls = 2;

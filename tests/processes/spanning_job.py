@@ -11,6 +11,7 @@ import os
 import sys
 import time
 from collections import OrderedDict
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -20,12 +21,14 @@ from jax import P, lax
 
 import jaxcoll
 from jaxcoll._jax import gloo_pairs_by_run
+from jaxcoll._joining import tuning
 from jaxcoll._runtime import failures
 
 address, processes, index, platform, devices = sys.argv[1:]
 jax.config.update("jax_num_cpu_devices", int(devices))
 jax.distributed.initialize(address, int(processes), int(index), local_device_ids=[0])
 jaxcoll.configure(timeout=40)
+tuning._MOST_SECONDS = 2
 
 DEVICES = np.array(jax.devices(platform))
 N = len(DEVICES)
@@ -168,6 +171,39 @@ def different_programs_never_meet():
         with differ, jaxcoll.typed_errors():
             runs[jax.process_index()](X)
         expect(runs[0](X), X + X.sum(0))
+
+
+def no_process_waits_in_the_compiler_for_one_that_will_not_come():
+    def product(shift=0.5, prints=False, columns=3):
+        def step(x):
+            if prints:
+                jax.debug.callback(lambda _: None, x)
+            y = jnp.dot(x[:, :columns].T, x, precision="highest")
+            return y + jaxcoll.allreduce(x, "i").sum(0) + shift
+
+        return program(step)
+
+    def tunes_alone(run):
+        with mock.patch.object(tuning._log.logger, "warning") as warning:
+            run()
+        return warning.called
+
+    def differ(run):
+        with pytest.raises(jaxcoll.MismatchError, match="different prog"), jaxcoll.typed_errors():
+            run(X)
+
+    first, total = jax.process_index() == 0, X.transpose(0, 2, 1) @ X + X.sum((0, 1))
+    with mock.patch.object(tuning, "_shares_tuning", lambda _: True):
+        with mock.patch.object(tuning, "_MOST_SECONDS", 10):
+            usual, shift = product(), 1.5 + first
+            assert not tunes_alone(lambda: expect(usual(X), total + 0.5))
+            assert not tunes_alone(lambda: expect((product() if first else usual)(X), total + 0.5))
+            assert not tunes_alone(lambda: expect(product(shift)(X), total + shift))
+        assert tunes_alone(lambda: differ(product(columns=2) if first else usual)) == first
+        assert tunes_alone(lambda: differ(product(columns=1 if first else 2)))
+        expect(product(columns=2)(X), total[:, :2] + 0.5)
+    if platform != "cpu":
+        differ(product(prints=first))
 
 
 def program_that_was_not_in_a_mistake_stays_in_step():
@@ -380,6 +416,7 @@ for check in [
     skipped_call_is_never_matched_with_the_next_run,
     run_that_one_process_skips_is_never_paired,
     different_programs_never_meet,
+    no_process_waits_in_the_compiler_for_one_that_will_not_come,
     program_that_was_not_in_a_mistake_stays_in_step,
     collective_of_xla_does_not_hang_after_different_programs,
     collective_of_xla_does_not_hang_where_one_process_prints,

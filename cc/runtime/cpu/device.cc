@@ -104,8 +104,8 @@ void Device::Begin(int64_t run, const Program& program, const Site& gate, RunTal
     if (const Status opened = Open(run, program); !opened.ok()) return EndsTheWorld(opened);
     const std::vector<GroupKey> groups = program.Groups();
     name_ = groups.size() == 1 ? groups[0].partition->NameOfWhole() : nullptr;
-    bool young = false, watched = false;
-    const World::Claim claim = {program.fingerprint(), run, tally, young, watched, partners};
+    bool young = false;
+    const World::Claim claim = {program.fingerprint(), run, tally, young, partners};
     const Outcome agreed = world_.Agree(claim, gate.call.label, name_);
     return agreed.status.ok() ? EndsTheWorld(JoinGroups(program)) : agreed;
   });

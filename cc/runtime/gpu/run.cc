@@ -115,7 +115,7 @@ Status Run::Enlist(CallSite& site, int ordinal, const std::function<Result<Reque
   const Call& call = site.call();
   // XLA sets a program's sites up in the same order on every device.
   site.Enlist([&] {
-    // A binding moves nothing, and has no number: a process with a callback has none.
+    // A binding moves nothing, and has no number: a process that captures nothing has none.
     const int64_t number = call.leaves.empty() && !call.counted() ? -1 : program_->sites++;
     return Cat(program_->fingerprint, " ", number, " ", call.header.layout, " ",
                call.header.meaning);
@@ -187,8 +187,7 @@ Outcome Run::Begin(const Execution& execution, const std::shared_ptr<const Label
   };
   if (const Status joined = join(); !joined.ok()) return Fatal(joined);
   if (Outcome earlier = world_->TakePostponed(label, name()); !earlier.status.ok()) return earlier;
-  all_watched_ = terms_.watched;
-  const World::Claim claim = {program_->fingerprint, id_, device_->tally, young_, all_watched_};
+  const World::Claim claim = {program_->fingerprint, id_, device_->tally, young_};
   if (Outcome agreed = world_->Agree(claim, label, name()); !agreed.status.ok()) return agreed;
   terms_.settling = young_ && world_->crowded();
   for (Group& group : groups_) {
@@ -252,7 +251,7 @@ Status Run::CallOnMesh(CallSite& site, const Execution& execution, Request& requ
       if (!outcome.status.ok() && withheld_.ok()) withheld_ = outcome.status, withheld_at_ = calls_;
       return {};
     }
-    if (in_step && program_->lockstep && (terms_.loops || all_watched_)) {
+    if (in_step && program_->lockstep) {
       outcome = Spread(outcome.status, request);
       known_to_all = true;
     }

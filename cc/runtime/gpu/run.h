@@ -121,8 +121,7 @@ class Run {
   Team* all_ = nullptr;
   bool begun_ = false;
   std::vector<Group> groups_, gates_;
-  bool all_watched_ = false;  // Only some processes may have a callback.
-  Status withheld_;           // A verdict that the other groups hear of at the end.
+  Status withheld_;  // A verdict that the other groups hear of at the end.
   int64_t withheld_at_ = INT64_MAX;
 
   // The point that the judge awaits comes right after the last call, if that is known. What follows

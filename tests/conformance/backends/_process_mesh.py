@@ -11,6 +11,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxcoll._joining import tuning
 from jaxcoll._launch import spawned_rank
 from jaxcoll._launch.placement import usable_gpus
 from pools import SharedPool, reserved_port
@@ -42,6 +43,7 @@ def serve(coordinator, platform, devices_each, shared, pool_address):
         coordinator_bind_address=coordinator,
     )
     assert (jax.default_backend(), jax.device_count()) == (platform, count * devices_each)
+    tuning._MOST_SECONDS = 1.5  # Many tests give the processes different programs.
 
     # A job that uses only meshes has no communicator, and its mesh must work without one.
     no_world = types.SimpleNamespace(rank=index, abort=lambda: None)
