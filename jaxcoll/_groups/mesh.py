@@ -17,7 +17,7 @@ from jaxcoll._groups import capture, gpu_facts
 from jaxcoll._jax import runs
 from jaxcoll._joining import process_meshes
 from jaxcoll._lowering import overlap, partitioned
-from jaxcoll._lowering.custom_call import SCALAR, CustomCall, is_fully_manual, mesh_of, position
+from jaxcoll._lowering.custom_call import SCALAR, CustomCall, mesh_of, position
 from jaxcoll._lowering.program import current_program
 from jaxcoll._lowering.targets import HOSTED
 from jaxcoll._runtime.setup import prepare
@@ -136,8 +136,9 @@ class MeshGroup(Group):
         target, attributes = self.site(custom_call, self._members(ctx))
         if target != HOSTED:
             last = capture.bind(self, ctx, last, attributes)
+        aside = overlap.goes_aside(custom_call, ctx)
         # Other processes learn of the call's buffers at the start of the run.
-        fenced = custom_call.fenced if program.spans_processes else list
+        fenced = custom_call.fenced if program.spans_processes and not aside else list
         completed = dataclasses.replace(
             custom_call,
             operands=[*fenced(custom_call.operands), last],
@@ -145,10 +146,10 @@ class MeshGroup(Group):
             attributes=custom_call.attributes | attributes,
         )
         runs.mark_program(ctx, Needs(platform, tuple(program.devices)))
-        results = partitioned.build(completed, ctx, target)
-        if custom_call.transfer.call.overlaps and is_fully_manual(ctx):
-            overlap.put_aside(results)
-        return fenced(results)
+        if aside:
+            return overlap.build_aside(completed, ctx, target)
+        # Or a result that updates the array of its operand could be put in the operand's place.
+        return custom_call.fenced(partitioned.build(completed, ctx, target))
 
 
 @dataclasses.dataclass(frozen=True)

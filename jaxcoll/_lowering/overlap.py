@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func
 
 from jaxcoll._jax import versions
 from jaxcoll._lowering import carriers
+from jaxcoll._lowering.custom_call import CustomCall, is_fully_manual, tensor
 from jaxcoll._lowering.patterns import nbytes
 from jaxcoll._lowering.survey import Surveyor, call_of, rewriter
 
@@ -63,13 +65,31 @@ def marked(jaxpr: Any, surveyor: Surveyor) -> Any:
     return mark(jaxpr, 0)
 
 
-def put_aside(results: Sequence[Any]) -> None:
-    """Of a marked call's custom call. Each instruction with this gets a start and an end."""
+def goes_aside(custom_call: CustomCall, ctx: Any) -> bool:
     # jax 0.11 awaits a call with several results at once, whatever could run beside it.
-    if len(results) > 1 and not versions.at_least(0, 12):
-        return
-    stream = ir.DictAttr.get({STREAM[0]: ir.StringAttr.get(STREAM[1])})
-    results[0].owner.attributes["mhlo.frontend_attributes"] = stream
+    gains = len(custom_call.result_types) == 1 or versions.at_least(0, 12)
+    return custom_call.transfer.call.overlaps and gains and is_fully_manual(ctx)
+
+
+def build_aside(custom_call: CustomCall, ctx: Any, target: str) -> Sequence[Any]:
+    """As `CustomCall.build`, in a function of its own that has the stream.
+
+    XLA cannot fuse slices into that. With fences in its place, the call would be awaited at once.
+    """
+    dialect: Any = func  # Its stubs lack these constructors.
+    module, results = ctx.module_context, list(map(tensor, custom_call.result_types))
+    signature = ir.FunctionType.get([value.type for value in custom_call.operands], results)
+    function = dialect.FuncOp("jaxcoll_aside", signature, visibility="private", ip=module.ip)
+    module.symbol_table.insert(function)
+    with ir.InsertionPoint(body := function.add_entry_block()):
+        inner = dataclasses.replace(custom_call, operands=list(body.arguments))
+        func.return_(list(inner.build(ctx, target)))
+    call = dialect.CallOp(function, list(custom_call.operands))
+    marks = dict([STREAM], inlineable="false")
+    call.attributes["mhlo.frontend_attributes"] = ir.DictAttr.get(
+        {key: ir.StringAttr.get(value) for key, value in marks.items()}
+    )
+    return list(call.results)
 
 
 def _independent(equations: list[Any], surveyor: Surveyor) -> dict[int, int]:

@@ -20,7 +20,7 @@ import jaxcoll
 from control.forks import raises
 
 from . import jobs
-from .common import AXIS
+from .common import AXIS, sharded
 
 pytestmark = pytest.mark.gpu
 both_kinds = pytest.mark.parametrize("kind", jobs.KINDS)
@@ -121,6 +121,32 @@ def test_a_mesh_of_several_hosts_uses_direct_within_each():
     log = logs("mesh", 4, sums_over_two_hosts, variables=lambda r: {"NCCL_HOSTID": f"h{r // 2}"})
     chosen = sorted(re.findall(r"'(\w+)' .*, 2 GPUs: transport (\w+)", log))
     assert chosen == [("across", "nccl")] * 2 + [("within", "direct")] * 2
+
+
+def gathers_beside_products(member):
+    def loss(gather, weights, x):
+        for weight in weights:
+            x = jnp.tanh(x @ gather(weight, AXIS, tiled=True))
+        return x.sum()
+
+    def gradient(gather, weights, x):
+        return jnp.stack(jax.grad(functools.partial(loss, gather))(list(weights), x))
+
+    rng = np.random.default_rng(member.rank)
+    weights, x = (rng.normal(0, 0.03, s).astype("f4") for s in [(4, 512, 1024), (4096, 1024)])
+    ours = functools.partial(gradient, jaxcoll.allgather)
+    compiled = sharded(ours, member.mesh).lower(member.put(weights), member.put(x)).compile()
+    assert sum(row.overlaps for row in jaxcoll.explain(compiled)) >= 4
+    expected = member.program(functools.partial(gradient, lax.all_gather))(weights, x)
+    for run in [member.program(ours)] * 3:
+        np.testing.assert_allclose(run(weights, x), expected, atol=1e-2 * abs(expected).max())
+
+
+@pytest.mark.parametrize("transport", ["direct", "nccl"])
+def test_calls_that_overlap_compute_give_the_gradients_of_lax(transport):
+    jobs.run(
+        "mesh", 2, gathers_beside_products, variables=lambda _: {"JAXCOLL_TRANSPORT": transport}
+    )
 
 
 def runs_different_programs(member):

@@ -71,6 +71,18 @@ def test_pytree_is_one_call_and_an_unused_call_is_removed(mesh):
     assert len(re.findall('custom_call_target="jaxcoll_(?:mesh|captured)', text)) == 1
 
 
+def test_a_result_may_replace_its_operand_in_a_larger_array(mesh):
+    n = mesh.size
+
+    def update(i, x):
+        return x.at[i].set(jaxcoll.alltoall(x[i], AXIS, 0, 0))
+
+    x = np.arange(n * 3 * n * 64, dtype=np.float32).reshape(n, 3, n, 64)
+    run = per_device(lambda x: jax.lax.fori_loop(0, 3, update, x), mesh)
+    for _ in range(3):
+        np.testing.assert_array_equal(run(x), x.swapaxes(0, 2))
+
+
 def test_threads_that_run_the_same_and_different_programs(mesh):
     n = mesh.size
 

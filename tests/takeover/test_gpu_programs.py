@@ -13,6 +13,8 @@ from jax.experimental import topologies
 import jaxcoll
 from conformance.test_moe import traced_for_direct
 from jaxcoll._jax import versions
+from jaxcoll._joining import tuning
+from jaxcoll._runtime import own_device
 
 from .common import BOTH, compile_, mapped, runners
 
@@ -154,7 +156,21 @@ def test_our_own_large_calls_overlap_in_gradients_too_and_take_few_multiprocesso
     assert memory[1] <= 1.02 * memory[0]
 
 
-def test_our_own_calls_start_in_the_order_in_which_they_are_needed(gpus):
+@pytest.fixture
+def gpu_processes(monkeypatch):
+    """A process for each GPU. Only this one exists."""
+    monkeypatch.setattr(jax.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(own_device, "memory_address", lambda device: 0)
+    monkeypatch.setattr(tuning, "_all_compile", lambda *_: True)
+    found = topologies.get_topology_desc(platform="cuda", target_config=H100, topology="1x4x1")
+    with jaxcoll.configure(transport="nccl"):
+        yield jax.sharding.Mesh(np.reshape(found.devices, (2, 2)), BOTH)
+
+
+@pytest.mark.parametrize("devices", ["gpus", "gpu_processes"])
+def test_our_own_calls_start_in_the_order_in_which_they_are_needed(request, devices):
+    gpus = request.getfixturevalue(devices)
+
     def loss(weights, x):
         for weight in weights:
             x = jnp.tanh(x @ jaxcoll.allgather(weight, "a", tiled=True))
@@ -166,7 +182,12 @@ def test_our_own_calls_start_in_the_order_in_which_they_are_needed(gpus):
 
     step = jax.shard_map(jax.grad(loss), mesh=gpus, in_specs=P(BOTH), out_specs=P(BOTH))
     lowered = jax.jit(step).lower([array(1024)] * 6, array(4096))
-    text = lowered.compile({"xla_gpu_enable_latency_hiding_scheduler": True}).as_text()
+    compiled = lowered.compile({"xla_gpu_enable_latency_hiding_scheduler": True})
+    # Nothing can run beside the first gather, or the last gradient's sum.
+    # jax 0.12 has one call in flight at a time, and makes most gathers ahead of all compute.
+    overlapping = sum(row.overlaps for row in jaxcoll.explain(compiled))
+    assert overlapping >= (5 if versions.at_least(0, 12) else 10)
+    text = compiled.as_text()
     started = re.findall(r"(%\S+) = [^\n]* call-start\(", text)
     assert len(started) >= 2
     assert started == re.findall(r" call-done\((%[^)]+)\)", text)
@@ -186,6 +207,16 @@ def test_our_own_call_stays_on_the_main_stream(build, body, settings):
     text = build(body, LARGE, enabled=False, settings=settings).as_text()
     assert "_xla_stream_annotation" not in text
     assert "max_sms" not in text
+
+
+def test_a_result_that_replaces_its_operand_in_an_array_has_a_buffer_of_its_own(build):
+    def update(i, x):
+        part = jaxcoll.alltoall(lax.dynamic_slice_in_dim(x, 512 * i, 512), "a", 0, 0, tiled=True)
+        return lax.dynamic_update_slice_in_dim(x, part, 512 * i, 0)
+
+    text = build(lambda x: lax.fori_loop(0, 4, update, x), LARGE, enabled=False).as_text()
+    [holder] = [one for one in text.split("\n\n") if "alltoall float32[512,2048]" in one]
+    assert "dynamic-update-slice(" not in holder
 
 
 def experts(x, shared=False, **options):
