@@ -70,9 +70,10 @@ Result<World::Mesh> World::Mesh::Create(bool gpu, int positions, std::shared_ptr
       std::move(processes)};
 }
 
-World::World(const Mesh& mesh, int position)
+World::World(const Mesh& mesh, int ordinal, int position)
     : devices_(mesh.devices),
       processes_(mesh.processes),
+      ordinal_(ordinal),
       position_(position),
       crowded_(std::ssize(std::set(processes_.begin(), processes_.end())) < mesh.site.call.size &&
                mesh.site.call.size > 1) {}
@@ -85,8 +86,18 @@ Result<World*> World::Find(const Mesh& mesh, int64_t run, int ordinal, int posit
   }
   Worlds& worlds = Immortal<Worlds>();
   std::lock_guard lock(worlds.mutex);
-  return &worlds.all.try_emplace({mesh.gpu, !mesh.devices.empty(), names, position}, mesh, position)
-              .first->second;
+  const std::tuple key(mesh.gpu, !mesh.devices.empty(), names, position);
+  return &worlds.all.try_emplace(key, mesh, ordinal, position).first->second;
+}
+
+World* World::Known(const Mesh& mesh, int ordinal) {
+  Worlds& worlds = Immortal<Worlds>();
+  std::lock_guard lock(worlds.mutex);
+  for (auto& [key, world] : worlds.all) {
+    const bool same = std::get<0>(key) == mesh.gpu && world.devices_ == mesh.devices;
+    if (same && world.spans() && world.ordinal_ == ordinal) return &world;
+  }
+  return nullptr;
 }
 
 void World::CloseAll() {

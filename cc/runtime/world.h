@@ -57,15 +57,18 @@ class World {
 
   // All the run's devices call it. Any thread.
   static Result<World*> Find(const Mesh& mesh, int64_t run, int ordinal, int position);
+  // The one that an earlier program has found, if the mesh spans processes. Else null. Any thread.
+  static World* Known(const Mesh& mesh, int ordinal);
   // Says farewell to other processes, as this one exits. Any thread.
   static void CloseAll();
   // For a team of all devices of a mesh. `set_up` gives no transport.
   static Team::Options OptionsFor(bool gpu, MakeTransport set_up);
 
-  World(const Mesh& mesh, int position);
+  World(const Mesh& mesh, int ordinal, int position);
 
   std::binary_semaphore turn{1};
 
+  int position() const { return position_; }
   bool spans() const { return !devices_.empty(); }
   // Whether some process has several of the devices.
   bool crowded() const { return crowded_; }
@@ -94,7 +97,7 @@ class World {
   void Close(processes::Departure how);
 
   const std::vector<int64_t> devices_, processes_;
-  const int position_;
+  const int ordinal_, position_;
   const bool crowded_;
   std::map<const Partition*, std::shared_ptr<History>> histories_;
   RunTallies tallies_;

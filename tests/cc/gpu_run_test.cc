@@ -146,6 +146,16 @@ TEST(GpuRunTest, AProgramsFirstRunMayBeDropped) {
   }
 }
 
+TEST(GpuRunTest, OtherProcessesHearOfAFirstRunThatIsDropped) {
+  Mesh mesh(/*processes=*/kDevices);
+  TwoSums(mesh).CheckWorks();
+  for (int calls : {0, 1}) {
+    Program program = TwoSums(mesh);
+    program.id_gap = 0;
+    CheckDropFailsTheOthers(program, calls);
+  }
+}
+
 TEST(GpuRunTest, ARunThatIsDroppedBeforeItsSitesAreSetUpFailsTheOthers) {
   OnMeshes({1, 2, kDevices}, [](Mesh& mesh) {
     Program program = TwoSums(mesh);

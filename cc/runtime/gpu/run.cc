@@ -79,7 +79,8 @@ Run::~Run() {
   (void)SettleCommunicator();
   if (!judged_ && !failed_ && program_->mesh) {
     std::unique_lock lock(program_->mutex);
-    const std::vector<int> position(device_ && device_->world, device_ ? device_->position : 0);
+    std::vector<int> position;
+    if (device_ && device_->world) position = {device_->world->position()};
     lock.unlock();
     const Status cause(
         Code::kAborted,
@@ -108,6 +109,8 @@ void Run::Locate(int ordinal) {
   std::lock_guard lock(program_->mutex);
   device_ = &program_->devices[ordinal];
   young_ = device_->runs < 2;
+  // By it, other processes hear of a first run that fails before its first call.
+  if (!device_->world && program_->mesh) device_->world = World::Known(*program_->mesh, ordinal);
 }
 
 Status Run::Enlist(CallSite& site, int ordinal, const std::function<Result<Request>()>& decode) {
@@ -174,7 +177,6 @@ Outcome Run::Begin(const Execution& execution, const std::shared_ptr<const Label
       JAXCOLL_ASSIGN(world, World::Find(mesh, id_, execution.ordinal, position));
       std::lock_guard guard(program_->mutex);
       device_->world = world;
-      device_->position = position;
     }
     world->turn.acquire();
     world_ = world;

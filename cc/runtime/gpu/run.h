@@ -39,7 +39,6 @@ struct Program {
   std::optional<World::Mesh> mesh;
 
   struct Device {
-    int position = -1;
     World* world = nullptr;
     RunTally* tally = nullptr;       // As in World::Claim.
     std::atomic<int64_t> runs = 0;   // That ended well. Publishes only its own value.
