@@ -153,7 +153,7 @@ class MeshGroup(Group):
 
 
 @dataclasses.dataclass(frozen=True)
-class Needs:
+class Needs(runs.Mark):
     """Stands in a compiled program. The process that unpickles it gets ready as lowering does."""
 
     platform: str

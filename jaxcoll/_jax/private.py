@@ -52,7 +52,7 @@ PATCHED = {
     "dispatch:RuntimeTokenSet.get_token_input": "a program must not inherit an earlier one's error",
     "interpreters.mlir:lower_jaxpr_to_module": "shard_map hides the whole program from a rule",
     f"{_PE}:new_eqn_recipe": "checkpoint and cond would drop a tangent call without results",
-    "interpreters.pxla:ExecuteReplicated.__call__": "a communicator's programs take turns",
+    "interpreters.pxla:ExecuteReplicated.__call__": "programs take turns, and drop failed tokens",
     "interpreters.pxla:MeshExecutable.create_cpp_call": "its fast path would leave the token out",
     "interpreters.pxla:UnloadedMeshExecutable.build_unsafe_call": "processes raise at one call",
     "interpreters.pxla:UnloadedMeshExecutable.from_hlo": "for enable(), and to meet before tuning",

@@ -8,13 +8,14 @@ whether a rank has seen that by then depends on timing, and all ranks must make 
 import atexit
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax.extend.core import Effect
 
 from jaxcoll import _log
-from jaxcoll._jax import ordered_effects
+from jaxcoll._jax import ordered_effects, runs
 from jaxcoll._runtime import failures
 
 
@@ -34,6 +35,26 @@ def install() -> None:
     ordered_effects.declare(DeviceOrder)
     # Before JAX's own wait, which would print an error that the program has dealt with.
     atexit.register(wait)
+
+
+@functools.cache
+def spare_later_callbacks() -> None:
+    """Keeps a failed run from failing all later ones that have an ordered callback."""
+
+    def execute(marks: list[Any], effects: list[Any], go_on: Callable[[], Any]) -> Any:
+        theirs = [effect for effect in effects if not isinstance(effect, DeviceOrder)]
+        if not (theirs and any(isinstance(mark, runs.Mark) for mark in marks)):
+            return go_on()
+        # Our own token reports any error, once.
+        has_ours = len(theirs) < len(effects)
+        try:
+            return go_on()
+        finally:
+            with failures.discreetly():
+                for effect in theirs:
+                    runs.drop_failed_token(effect, lambda e: has_ours or failures.is_ours(e))
+
+    runs.around_execution(execute)
 
 
 def _wait_for(effect: Any) -> None:

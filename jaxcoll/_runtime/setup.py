@@ -10,7 +10,7 @@ import sys
 import jax
 
 from jaxcoll import _config, _core, _jax, _log
-from jaxcoll._runtime import failures
+from jaxcoll._runtime import failures, ordering
 
 # Where NVIDIA's wheels put each library, below a folder of `sys.path`.
 _WHEEL_LIBRARIES = {
@@ -57,6 +57,7 @@ def prepare(platform: str) -> None:
     _config.settings()
     _log.start()
     failures.watch()
+    ordering.spare_later_callbacks()
     if platform == "cuda":
         _prepare_gpus()
     # A program with a handler of its own decides by itself what Ctrl-C means.

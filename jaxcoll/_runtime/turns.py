@@ -25,7 +25,7 @@ _SHOWN_CHARACTERS = 160
 
 
 @dataclasses.dataclass(frozen=True, order=True)
-class Use:
+class Use(runs.Mark):
     """A program's calls on one communicator."""
 
     serial: int

@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from jax.experimental import io_callback
 
 import jaxcoll
 from conformance.cases import assert_same
@@ -56,7 +57,6 @@ class Step:
         return result
 
     def fail(self, read):
-        """A GPU raises at the dispatch, so that there is nothing to read."""
         with pytest.raises(Exception) as caught:
             read(self._program(X, self._bad))
         assert type(jaxcoll.diagnose(caught.value)) is self._kind, caught.value
@@ -73,6 +73,23 @@ def test_reading_raises_in_the_first_run_and_in_later_ones(step, read):
     for run in range(3):
         step.fail(read)
         step.succeed(X + run)
+
+
+def test_a_failed_run_does_not_fail_later_ones_through_an_ordered_callback(mesh):
+    seen, program = [], per_device(exchange, mesh)
+
+    @jax.jit
+    def logged(x, counts):
+        y = program(x, counts)
+        io_callback(lambda total: seen.append(float(total)), None, y.sum(), ordered=True)
+        return y
+
+    for run in range(3):
+        with pytest.raises(jaxcoll.CapacityError), jaxcoll.typed_errors():
+            logged(X, FAULTS["overflow"][2]).block_until_ready()
+        assert_same(logged(X + run, ONES), (X + run).swapaxes(0, 1))
+    jax.effects_barrier()
+    assert seen == [(X + run).sum() for run in range(3)]
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])

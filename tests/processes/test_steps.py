@@ -210,6 +210,9 @@ def test_thread_of_another_name_joins_a_named_call_or_a_message(trio):
 
 
 def test_threads_with_communicators_of_their_own_may_cross(trio):
+    if trio.run(lambda comm: comm.device.platform) != ["cpu"] * 3:
+        pytest.skip("a GPU runs the calls of all threads one after another")
+
     def rank(comm):
         with comm.split(0) as first, comm.split(0) as second:
 
