@@ -16,8 +16,6 @@ class Deadline {
   enum class Due { kNothing, kWarning, kInterrupt, kTimeout };
 
   static constexpr std::chrono::seconds kWarning{30};
-  // The least that a library gets to set itself up.
-  static constexpr std::chrono::seconds kSetUp{30};
 
   explicit Deadline(Clock::time_point start = Clock::now()) : start_(start) {}
 

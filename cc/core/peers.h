@@ -1,6 +1,7 @@
 // What a transport may ask of the control plane.
 #pragma once
 
+#include <chrono>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -8,6 +9,9 @@
 #include "core/status.h"
 
 namespace jaxcoll {
+
+// The least that a library gets to set itself up.
+constexpr std::chrono::seconds kSetUpTime{30};
 
 // One rank's view of its group. Only the thread that runs the rank's call may use it, except
 // for Health.
@@ -28,9 +32,9 @@ class Peers {
   // and when the current call outlasts the timeout.
   virtual Status Health() = 0;
 
-  // Gives the current call at least 30 s, however short the timeout is, for a library is setting
+  // Gives the current call at least so long, however short the timeout is, for a library is setting
   // itself up. A timeout's message then ends with `advice`.
-  virtual void AllowSetUp(const char* /*advice*/) {}
+  virtual void AllowSetUp(std::chrono::seconds /*least*/, const char* /*advice*/) {}
 };
 
 }  // namespace jaxcoll

@@ -251,7 +251,7 @@ Status Team::Watch(const std::optional<Stall>& stall) {
   stall_id_ = stall ? std::optional(stall->id) : std::nullopt;
   if (!stall) return {};
   Patience patience = member().patience();
-  if (stall->connecting) patience.timeout = std::max<Duration>(patience.timeout, Deadline::kSetUp);
+  if (stall->connecting) patience.timeout = std::max<Duration>(patience.timeout, kSetUpTime);
   const Deadline::Due due = stall_deadline_.Check(patience.timeout, patience.warning);
   if (due == Deadline::Due::kNothing) return {};
 

@@ -126,7 +126,7 @@ Result<Communicator::Handle> World::JoinInProcess(const Mesh& mesh, int64_t run,
                  Meet(mesh.site, run, position_, {mine.begin(), mine.end()}));
   const std::string id(all[0].words.begin(), all[0].words.end());
   processes::Patience patience = MeshPatience();
-  patience.timeout = std::max<processes::Duration>(patience.timeout, Deadline::kSetUp);
+  patience.timeout = std::max<processes::Duration>(patience.timeout, kSetUpTime);
   JAXCOLL_ASSIGN(processes::Ticket ticket, processes::Join(id, all.size(), position_, patience));
   return Communicator::Create(std::move(ticket), options);
 }

@@ -137,6 +137,17 @@ TEST(NcclFaultsTest, ASetUpThatHangsOutlastsAShortTimeoutAndThenEnds) {
   failing_init = -1;
 }
 
+TEST(NcclFaultsTest, ALongerAllowanceForTheSameCallStands) {
+  OnEachRank(
+      [](Connection&, Peers& peers) {
+        peers.AllowSetUp(60s, "Kernels were being compiled.");
+        peers.AllowSetUp(1s, "NCCL was being set up.");
+        if (peers.rank() == 1) std::this_thread::sleep_for(4s);
+        EXPECT_TRUE(IsOk(peers.Share("")));
+      },
+      /*timeout=*/2s);
+}
+
 TEST(NcclFaultsTest, CtrlCEndsASetUpThatHangs) {
   std::signal(SIGINT, [](int) {});
   WatchInterrupts();

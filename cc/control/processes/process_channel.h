@@ -27,7 +27,9 @@ class ProcessChannel final : public ControlChannel {
   int rank() const override { return member_->roster().rank(); }
   int size() const override { return member_->roster().size(); }
   Status Health() override { return watchdog_.Health(); }
-  void AllowSetUp(const char* advice) override { watchdog_.AllowSetUp(advice); }
+  void AllowSetUp(std::chrono::seconds least, const char* advice) override {
+    watchdog_.AllowSetUp(least, advice);
+  }
 
   // Any thread.
   Member& member() const { return *member_; }

@@ -40,9 +40,15 @@ void Watchdog::Begin(int64_t number, const std::shared_ptr<const Label>& label,
   Resume();
 }
 
+void Watchdog::AllowSetUp(Duration least, const char* advice) {
+  set_up_time_ = std::max(set_up_time_.load(), least);
+  set_up_advice_ = advice;
+}
+
 void Watchdog::Finish() {
   started_.store(kIdle, std::memory_order_relaxed);
   set_up_advice_.store(nullptr, std::memory_order_relaxed);
+  set_up_time_.store({}, std::memory_order_relaxed);
   Enter(Phase::kIdle);
 }
 
@@ -54,7 +60,7 @@ Status Watchdog::Health() {
   if (!lock) return {};
   if (deadline_.start() != started) deadline_ = Deadline(started);
   Patience patience = member_.patience();
-  if (set_up_advice_) patience.timeout = std::max<Duration>(patience.timeout, Deadline::kSetUp);
+  patience.timeout = std::max(patience.timeout, set_up_time_.load());
   const Duration limit = patience.timeout + slack_.load();
   const Deadline::Due due = deadline_.Check(limit, patience.warning + slack_.load());
   if (due == Deadline::Due::kInterrupt) {

@@ -24,7 +24,7 @@ class Watchdog {
   void Begin(int64_t number, const std::shared_ptr<const Label>& label, const std::string* name,
              Duration slack);
   void Resume() { started_.store(Clock::now(), std::memory_order_relaxed); }
-  void AllowSetUp(const char* advice) { set_up_advice_ = advice; }
+  void AllowSetUp(Duration least, const char* advice);
   void Enter(Phase phase) { member_.rank_slot().activity.SetPhase(phase); }
   void Finish();
 
@@ -93,6 +93,7 @@ class Watchdog {
   std::atomic<const std::string*> name_ = &group_;
   std::atomic<Duration> slack_;
   std::atomic<const char*> set_up_advice_ = nullptr;
+  std::atomic<Duration> set_up_time_ = Duration();
 
   std::mutex survey_mutex_;
   Deadline deadline_;

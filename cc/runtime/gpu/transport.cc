@@ -14,6 +14,8 @@ namespace jaxcoll::gpu {
 namespace {
 
 constexpr int kTimedRuns = 3;
+// An idle core takes 25 s for the kernels, and every rank needs one.
+constexpr std::chrono::minutes kCompileTime{5};
 
 int64_t MessageBytes(const Call& call) {
   int64_t bytes = 0;
@@ -58,7 +60,8 @@ Result<std::unique_ptr<Transport>> GpuTransport::Create(Peers& peers, History& h
 }
 
 Status GpuTransport::Open(Peers& peers, History& history, const Options& options) {
-  peers.AllowSetUp("The GPUs were being set up, which compiles kernels on a machine's first use.");
+  peers.AllowSetUp(kCompileTime,
+                   "The GPUs were being set up, which compiles kernels on a machine's first use.");
   group_ = history.group();
   size_ = peers.size();
   const auto begin = [&]() -> Result<Facts> {
@@ -157,7 +160,8 @@ Result<Transport*> GpuTransport::Race(const Request& original, const Plan& plan,
   // Setting NCCL up waits for the GPU, so no rank may have a kernel that waits for another.
   JAXCOLL_TRY(peers.Share({}).status());
   JAXCOLL_CUDA(StreamSynchronize, request.stream);
-  peers.AllowSetUp("NCCL was being timed beside direct. JAXCOLL_TRANSPORT=direct leaves it out.");
+  peers.AllowSetUp(kSetUpTime,
+                   "NCCL was being timed beside direct. JAXCOLL_TRANSPORT=direct leaves it out.");
   const bool was_open = nccl_ != nullptr;
   if (const Status opened = was_open ? Status() : OpenNccl(peers); !opened.ok()) {
     JAXCOLL_TRY(peers.Health());

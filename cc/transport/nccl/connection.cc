@@ -40,7 +40,8 @@ Connection::~Connection() {
 }
 
 Status Connection::Open(Peers& peers) {
-  peers.AllowSetUp("NCCL was being set up. Set NCCL_DEBUG=INFO to see what it waits for.");
+  peers.AllowSetUp(kSetUpTime,
+                   "NCCL was being set up. Set NCCL_DEBUG=INFO to see what it waits for.");
   UniqueId id = {};
   Status status = Load().status();
   if (status.ok() && peers.rank() == 0) status = Check(api().GetUniqueId(&id), "GetUniqueId");
