@@ -3,6 +3,7 @@
 import functools
 import itertools
 import types
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -127,6 +128,17 @@ def is_ready(token: Any) -> bool:
         return token._buf.is_ready()
     except jax.errors.JaxRuntimeError:
         return True
+
+
+def drop_failed_token(effect: Effect, waits: bool, may_go: Callable[[Exception], bool]) -> None:
+    """That of this thread's last program with `effect`. JAX would pass its error on for ever."""
+    token = _tokens.current_tokens.get(effect)
+    try:
+        if token is not None and (waits or is_ready(token)):
+            token.block_until_ready()
+    except jax.errors.JaxRuntimeError as error:
+        if may_go(error):
+            del _tokens.current_tokens[effect]
 
 
 def finish_last_program(effect: Effect) -> None:

@@ -77,18 +77,6 @@ def _run_to_the_end(execute: Any, *arguments: Any) -> Any:
     return results
 
 
-def drop_failed_token(effect: Any, may_go: Callable[[Exception], bool]) -> None:
-    """Waits for this thread's last program with an ordered effect.
-
-    JAX passes its token on to the next, and with it its error, for ever.
-    """
-    try:
-        jax.block_until_ready(_tokens.current_tokens.get(effect))
-    except jax.errors.JaxRuntimeError as error:
-        if may_go(error):
-            del _tokens.current_tokens[effect]
-
-
 class Mark:
     """Stands in a program with calls of ours."""
 

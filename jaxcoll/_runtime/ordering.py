@@ -41,18 +41,23 @@ def install() -> None:
 def spare_later_callbacks() -> None:
     """Keeps a failed run from failing all later ones that have an ordered callback."""
 
+    def drop(effects: list[Any], waits: bool, may_go: Callable[[Exception], bool]) -> None:
+        with failures.discreetly():
+            for effect in effects:
+                ordered_effects.drop_failed_token(effect, waits, may_go)
+
     def execute(marks: list[Any], effects: list[Any], go_on: Callable[[], Any]) -> Any:
         theirs = [effect for effect in effects if not isinstance(effect, DeviceOrder)]
         if not (theirs and any(isinstance(mark, runs.Mark) for mark in marks)):
             return go_on()
-        # Our own token reports any error, once.
-        has_ours = len(theirs) < len(effects)
+        if theirs == list(effects):
+            # A mesh's program need not wait, and its callback may be waiting for this thread.
+            drop(theirs, waits=False, may_go=failures.is_ours)
+            return go_on()
         try:
             return go_on()
         finally:
-            with failures.discreetly():
-                for effect in theirs:
-                    runs.drop_failed_token(effect, lambda e: has_ours or failures.is_ours(e))
+            drop(theirs, waits=True, may_go=lambda _: True)  # Our own token reports any error.
 
     runs.around_execution(execute)
 

@@ -1,5 +1,7 @@
 """No way of reading gives a result of a failed call, under default settings."""
 
+import threading
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,7 @@ from jax.experimental import io_callback
 
 import jaxcoll
 from conformance.cases import assert_same
+from jaxcoll._jax import versions
 
 from .programs import per_device
 
@@ -90,6 +93,24 @@ def test_a_failed_run_does_not_fail_later_ones_through_an_ordered_callback(mesh)
         assert_same(logged(X + run, ONES), (X + run).swapaxes(0, 1))
     jax.effects_barrier()
     assert seen == [(X + run).sum() for run in range(3)]
+
+
+@pytest.mark.skipif(versions.at_least(0, 11), reason="JAX itself waits for such a program")
+def test_an_ordered_callback_may_wait_for_the_thread_that_has_called_its_program(mesh):
+    if mesh.devices[0].platform != "cpu":
+        pytest.skip("a GPU's callback runs within the call")
+    called, program, seen = threading.Event(), per_device(exchange, mesh), []
+
+    @jax.jit
+    def fed(x, counts):
+        io_callback(lambda: seen.append(called.wait(10)), None, ordered=True)
+        return program(x, counts)
+
+    result = fed(X, ONES)
+    called.set()
+    assert_same(result, X.swapaxes(0, 1))
+    jax.effects_barrier()
+    assert seen == [True]
 
 
 @pytest.mark.parametrize("asynchronous", [False, True])
