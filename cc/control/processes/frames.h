@@ -18,7 +18,7 @@ namespace jaxcoll::processes {
 // Raise it with any change to these structs, to the host segment's layout or to a transport's
 // protocol. Failure and Application never change, so that ranks of any two versions get a clear
 // error.
-constexpr int kProtocolVersion = 4;
+constexpr int kProtocolVersion = 5;
 
 // Why a join failed or a group ended.
 struct Failure {
