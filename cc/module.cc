@@ -320,7 +320,7 @@ NB_MODULE(_core, module) {
   module.def("abandon_runs", cpu::Program::AbandonRuns, nb::call_guard<nb::gil_scoped_release>());
   module.def("close_meshes", World::CloseAll, nb::call_guard<nb::gil_scoped_release>());
   module.def("describe_nccl", [] { return Blocking(nccl::Load); });
-  module.def("nccl_table", [] { return reinterpret_cast<uintptr_t>(&nccl::api()); });
+  module.def("nccl_table", [] { return reinterpret_cast<uintptr_t>(&nccl::api().GetVersion); });
   module.def("describe_nvrtc", [] { return Blocking(cuda::DescribeCompiler); });
   module.def("compile_kernels", [](const std::string& file, int architecture) {
     return ToBytes(*Blocking([&] { return cuda::Compile(file, architecture); }));

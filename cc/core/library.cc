@@ -40,11 +40,19 @@ Result<Library> Library::Open(const std::string& key, std::span<const std::strin
   return Status(Code::kFailed, Cat(key, " could not be loaded (", reasons, ")."));
 }
 
-void* Library::Find(const char* symbol) const { return dlsym(handle_, symbol); }
+Library::Symbol Library::Find(const std::string& symbol) const {
+  return {handle_ ? dlsym(handle_, symbol.c_str()) : nullptr};
+}
+
+Library::Symbol Library::Need(const std::string& symbol) {
+  const Symbol found = Find(symbol);
+  if (!found.address) missing_ += (missing_.empty() ? "" : ", ") + symbol;
+  return found;
+}
 
 std::string Library::PathOf(const char* symbol) const {
   Dl_info info;
-  return dladdr(Find(symbol), &info) && info.dli_fname ? info.dli_fname : "an unknown file";
+  return dladdr(Find(symbol).address, &info) && info.dli_fname ? info.dli_fname : "an unknown file";
 }
 
 }  // namespace jaxcoll

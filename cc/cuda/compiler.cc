@@ -23,15 +23,18 @@ constexpr Source kSources[] = {
 };
 
 struct Nvrtc {
-  int (*Version)(int* major, int* minor);
-  int (*CreateProgram)(void** program, const char* source, const char* name, int headers,
-                       const char* const* texts, const char* const* names);
-  int (*DestroyProgram)(void** program);
-  int (*CompileProgram)(void* program, int count, const char* const* options);
-  int (*GetProgramLogSize)(void* program, size_t* bytes);
-  int (*GetProgramLog)(void* program, char* log);
-  int (*GetCUBINSize)(void* program, size_t* bytes);
-  int (*GetCUBIN)(void* program, char* cubin);
+  static constexpr char kPrefix[] = "nvrtc";
+  Library library;
+
+  JAXCOLL_FUNCTION(Version, int* major, int* minor);
+  JAXCOLL_FUNCTION(CreateProgram, void** program, const char* source, const char* name, int headers,
+                   const char* const* texts, const char* const* names);
+  JAXCOLL_FUNCTION(DestroyProgram, void** program);
+  JAXCOLL_FUNCTION(CompileProgram, void* program, int count, const char* const* options);
+  JAXCOLL_FUNCTION(GetProgramLogSize, void* program, size_t* bytes);
+  JAXCOLL_FUNCTION(GetProgramLog, void* program, char* log);
+  JAXCOLL_FUNCTION(GetCUBINSize, void* program, size_t* bytes);
+  JAXCOLL_FUNCTION(GetCUBIN, void* program, char* cubin);
   std::string description;
 };
 
@@ -39,23 +42,12 @@ Result<Nvrtc> LoadNvrtc() {
   const std::string names[] = {"libnvrtc.so.13", "libnvrtc.so.12"};
   const Result<Library> library = Library::Open("NVRTC", names);
   if (!library.ok()) return Status(Code::kFailed, library.status().message() + kInstall);
-  Nvrtc nvrtc;
-  std::string missing;
-#define JAXCOLL_BIND(function) library->Bind("nvrtc" #function, nvrtc.function, missing)
-  JAXCOLL_BIND(Version);
-  JAXCOLL_BIND(CreateProgram);
-  JAXCOLL_BIND(DestroyProgram);
-  JAXCOLL_BIND(CompileProgram);
-  JAXCOLL_BIND(GetProgramLogSize);
-  JAXCOLL_BIND(GetProgramLog);
-  JAXCOLL_BIND(GetCUBINSize);
-  JAXCOLL_BIND(GetCUBIN);
-#undef JAXCOLL_BIND
+  Nvrtc nvrtc = {*library};
   int major = 0, minor = 0;
   if (nvrtc.Version) nvrtc.Version(&major, &minor);
   nvrtc.description = Cat(major, ".", minor, " (", library->PathOf("nvrtcVersion"), ")");
   // Kernel arguments of more than 4 KiB came with 12.1.
-  if (!missing.empty() || std::pair(major, minor) < std::pair(12, 1)) {
+  if (!nvrtc.library.missing().empty() || std::pair(major, minor) < std::pair(12, 1)) {
     return Status(Code::kFailed,
                   Cat("NVRTC ", nvrtc.description, " is too old: 12.1 is needed.", kInstall));
   }

@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-#include "core/library.h"
+#include "core/immortal.h"
 #include "core/text.h"
 
 namespace jaxcoll::cuda {
@@ -16,54 +16,8 @@ Status Load() {
   if (!library.ok()) {
     return Status(Code::kFailed, library.status().message() + " Install NVIDIA's driver.");
   }
-  std::string missing;
-#define JAXCOLL_BIND(function, suffix) library->Bind("cu" #function suffix, table.function, missing)
-  JAXCOLL_BIND(Init, "");
-  JAXCOLL_BIND(GetErrorName, "");
-  JAXCOLL_BIND(DeviceGetCount, "");
-  JAXCOLL_BIND(DeviceGet, "");
-  JAXCOLL_BIND(DeviceGetUuid, "_v2");
-  JAXCOLL_BIND(DeviceGetAttribute, "");
-  JAXCOLL_BIND(DeviceCanAccessPeer, "");
-  JAXCOLL_BIND(DevicePrimaryCtxRetain, "");
-  JAXCOLL_BIND(CtxGetCurrent, "");
-  JAXCOLL_BIND(CtxSetCurrent, "");
-  JAXCOLL_BIND(CtxGetDevice, "");
-  JAXCOLL_BIND(CtxEnablePeerAccess, "");
-  JAXCOLL_BIND(PointerGetAttribute, "");
-  JAXCOLL_BIND(PointerGetAttributes, "");
-  JAXCOLL_BIND(MemGetAddressRange, "_v2");
-  JAXCOLL_BIND(MemGetAllocationGranularity, "");
-  JAXCOLL_BIND(MemCreate, "");
-  JAXCOLL_BIND(MemRetainAllocationHandle, "");
-  JAXCOLL_BIND(MemExportToShareableHandle, "");
-  JAXCOLL_BIND(MemImportFromShareableHandle, "");
-  JAXCOLL_BIND(MemRelease, "");
-  JAXCOLL_BIND(MemAddressReserve, "");
-  JAXCOLL_BIND(MemAddressFree, "");
-  JAXCOLL_BIND(MemMap, "");
-  JAXCOLL_BIND(MemUnmap, "");
-  JAXCOLL_BIND(MemSetAccess, "");
-  JAXCOLL_BIND(MemHostAlloc, "");
-  JAXCOLL_BIND(MemFreeHost, "");
-  JAXCOLL_BIND(MemcpyAsync, "");
-  JAXCOLL_BIND(MemsetD32Async, "");
-  JAXCOLL_BIND(StreamCreate, "");
-  JAXCOLL_BIND(StreamDestroy, "_v2");
-  JAXCOLL_BIND(StreamGetCtx, "");
-  JAXCOLL_BIND(StreamQuery, "");
-  JAXCOLL_BIND(StreamSynchronize, "");
-  JAXCOLL_BIND(StreamWaitEvent, "");
-  JAXCOLL_BIND(ThreadExchangeStreamCaptureMode, "");
-  JAXCOLL_BIND(EventCreate, "");
-  JAXCOLL_BIND(EventDestroy, "_v2");
-  JAXCOLL_BIND(EventQuery, "");
-  JAXCOLL_BIND(EventRecord, "");
-  JAXCOLL_BIND(ModuleLoadData, "");
-  JAXCOLL_BIND(ModuleGetFunction, "");
-  JAXCOLL_BIND(LaunchKernelEx, "");
-#undef JAXCOLL_BIND
-  if (!missing.empty()) {
+  table = {*library};
+  if (const std::string& missing = table.library.missing(); !missing.empty()) {
     return Status(Code::kFailed,
                   Cat("the CUDA driver lacks ", missing, ". Install one for CUDA 12.1 or newer."));
   }
@@ -73,10 +27,7 @@ Status Load() {
 
 }  // namespace
 
-Driver& driver() {
-  static Driver table;
-  return table;
-}
+Driver& driver() { return Immortal<Driver>(); }
 
 Status LoadDriver() {
   static const Status status = Load();

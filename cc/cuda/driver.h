@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "core/status.h"
+#include "core/library.h"
 
 namespace jaxcoll::cuda {
 
@@ -38,52 +38,61 @@ struct Access {
 
 // Each function returns a CUresult. Device addresses are passed as pointers.
 struct Driver {
-  int (*Init)(unsigned flags);
-  int (*GetErrorName)(int result, const char** name);
-  int (*DeviceGetCount)(int* count);
-  int (*DeviceGet)(int* device, int ordinal);
-  int (*DeviceGetUuid)(void* sixteen_bytes, int device);
-  int (*DeviceGetAttribute)(int* value, int attribute, int device);
-  int (*DeviceCanAccessPeer)(int* can, int device, int peer);
-  int (*DevicePrimaryCtxRetain)(Context* context, int device);
-  int (*CtxGetCurrent)(Context* context);
-  int (*CtxSetCurrent)(Context context);
-  int (*CtxGetDevice)(int* device);
-  int (*CtxEnablePeerAccess)(Context peer, unsigned flags);
-  int (*PointerGetAttribute)(void* value, int attribute, const void* address);
-  int (*PointerGetAttributes)(unsigned count, const int* attributes, void** values,
-                              const void* address);
-  int (*MemGetAddressRange)(void** begin, size_t* bytes, const void* address);
-  int (*MemGetAllocationGranularity)(size_t* bytes, const AllocationProperties*, int option);
-  int (*MemCreate)(uint64_t* memory, size_t bytes, const AllocationProperties*, uint64_t flags);
-  int (*MemRetainAllocationHandle)(uint64_t* memory, const void* address);
-  int (*MemExportToShareableHandle)(int* descriptor, uint64_t memory, int type, uint64_t flags);
-  int (*MemImportFromShareableHandle)(uint64_t* memory, intptr_t descriptor, int type);
-  int (*MemRelease)(uint64_t memory);
-  int (*MemAddressReserve)(void** address, size_t bytes, size_t alignment, void* hint,
-                           uint64_t flags);
-  int (*MemAddressFree)(void* address, size_t bytes);
-  int (*MemMap)(void* address, size_t bytes, size_t offset, uint64_t memory, uint64_t flags);
-  int (*MemUnmap)(void* address, size_t bytes);
-  int (*MemSetAccess)(void* address, size_t bytes, const Access* access, size_t count);
-  int (*MemHostAlloc)(void** address, size_t bytes, unsigned flags);
-  int (*MemFreeHost)(void* address);
-  int (*MemcpyAsync)(void* destination, const void* source, size_t bytes, Stream stream);
-  int (*MemsetD32Async)(void* destination, unsigned value, size_t count, Stream stream);
-  int (*StreamCreate)(Stream* stream, unsigned flags);
-  int (*StreamDestroy)(Stream stream);
-  int (*StreamGetCtx)(Stream stream, Context* context);
-  int (*StreamQuery)(Stream stream);
-  int (*StreamSynchronize)(Stream stream);
-  int (*StreamWaitEvent)(Stream stream, void* event, unsigned flags);
-  int (*ThreadExchangeStreamCaptureMode)(int* mode);
-  int (*EventCreate)(void** event, unsigned flags);
-  int (*EventDestroy)(void* event);
-  int (*EventQuery)(void* event);
-  int (*EventRecord)(void* event, Stream stream);
-  int (*ModuleLoadData)(void** module, const void* image);
-  int (*ModuleGetFunction)(void** function, void* module, const char* name);
-  int (*LaunchKernelEx)(const LaunchConfig* config, void* function, void** arguments, void** extra);
+  static constexpr char kPrefix[] = "cu";
+  Library library;
+
+  JAXCOLL_FUNCTION(Init, unsigned flags);
+  JAXCOLL_FUNCTION(GetErrorName, int result, const char** name);
+  JAXCOLL_FUNCTION(DeviceGetCount, int* count);
+  JAXCOLL_FUNCTION(DeviceGet, int* device, int ordinal);
+  int (*DeviceGetUuid)(void* sixteen_bytes, int device) = library.Need("cuDeviceGetUuid_v2");
+  JAXCOLL_FUNCTION(DeviceGetAttribute, int* value, int attribute, int device);
+  JAXCOLL_FUNCTION(DeviceCanAccessPeer, int* can, int device, int peer);
+  JAXCOLL_FUNCTION(DevicePrimaryCtxRetain, Context* context, int device);
+  JAXCOLL_FUNCTION(CtxGetCurrent, Context* context);
+  JAXCOLL_FUNCTION(CtxSetCurrent, Context context);
+  JAXCOLL_FUNCTION(CtxGetDevice, int* device);
+  JAXCOLL_FUNCTION(CtxEnablePeerAccess, Context peer, unsigned flags);
+  JAXCOLL_FUNCTION(PointerGetAttribute, void* value, int attribute, const void* address);
+  JAXCOLL_FUNCTION(PointerGetAttributes, unsigned count, const int* attributes, void** values,
+                   const void* address);
+  int (*MemGetAddressRange)(void** begin, size_t* bytes,
+                            const void* address) = library.Need("cuMemGetAddressRange_v2");
+  JAXCOLL_FUNCTION(MemGetAllocationGranularity, size_t* bytes, const AllocationProperties*,
+                   int option);
+  JAXCOLL_FUNCTION(MemCreate, uint64_t* memory, size_t bytes, const AllocationProperties*,
+                   uint64_t flags);
+  JAXCOLL_FUNCTION(MemRetainAllocationHandle, uint64_t* memory, const void* address);
+  JAXCOLL_FUNCTION(MemExportToShareableHandle, int* descriptor, uint64_t memory, int type,
+                   uint64_t flags);
+  JAXCOLL_FUNCTION(MemImportFromShareableHandle, uint64_t* memory, intptr_t descriptor, int type);
+  JAXCOLL_FUNCTION(MemRelease, uint64_t memory);
+  JAXCOLL_FUNCTION(MemAddressReserve, void** address, size_t bytes, size_t alignment, void* hint,
+                   uint64_t flags);
+  JAXCOLL_FUNCTION(MemAddressFree, void* address, size_t bytes);
+  JAXCOLL_FUNCTION(MemMap, void* address, size_t bytes, size_t offset, uint64_t memory,
+                   uint64_t flags);
+  JAXCOLL_FUNCTION(MemUnmap, void* address, size_t bytes);
+  JAXCOLL_FUNCTION(MemSetAccess, void* address, size_t bytes, const Access* access, size_t count);
+  JAXCOLL_FUNCTION(MemHostAlloc, void** address, size_t bytes, unsigned flags);
+  JAXCOLL_FUNCTION(MemFreeHost, void* address);
+  JAXCOLL_FUNCTION(MemcpyAsync, void* destination, const void* source, size_t bytes, Stream stream);
+  JAXCOLL_FUNCTION(MemsetD32Async, void* destination, unsigned value, size_t count, Stream stream);
+  JAXCOLL_FUNCTION(StreamCreate, Stream* stream, unsigned flags);
+  int (*StreamDestroy)(Stream stream) = library.Need("cuStreamDestroy_v2");
+  JAXCOLL_FUNCTION(StreamGetCtx, Stream stream, Context* context);
+  JAXCOLL_FUNCTION(StreamQuery, Stream stream);
+  JAXCOLL_FUNCTION(StreamSynchronize, Stream stream);
+  JAXCOLL_FUNCTION(StreamWaitEvent, Stream stream, void* event, unsigned flags);
+  JAXCOLL_FUNCTION(ThreadExchangeStreamCaptureMode, int* mode);
+  JAXCOLL_FUNCTION(EventCreate, void** event, unsigned flags);
+  int (*EventDestroy)(void* event) = library.Need("cuEventDestroy_v2");
+  JAXCOLL_FUNCTION(EventQuery, void* event);
+  JAXCOLL_FUNCTION(EventRecord, void* event, Stream stream);
+  JAXCOLL_FUNCTION(ModuleLoadData, void** module, const void* image);
+  JAXCOLL_FUNCTION(ModuleGetFunction, void** function, void* module, const char* name);
+  JAXCOLL_FUNCTION(LaunchKernelEx, const LaunchConfig* config, void* function, void** arguments,
+                   void** extra);
 };
 
 Status LoadDriver();

@@ -6,7 +6,6 @@
 #include <string>
 
 #include "core/immortal.h"
-#include "core/library.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "cuda/gpu.h"
@@ -19,12 +18,8 @@ Status StartNvml() {
   if (!table.Init) {
     const std::string names[] = {"libnvidia-ml.so.1"};
     JAXCOLL_ASSIGN(const Library library, Library::Open("NVML", names));
-    std::string missing;
-    library.Bind("nvmlInit_v2", table.Init, missing);
-    library.Bind("nvmlDeviceGetCount_v2", table.DeviceGetCount, missing);
-    library.Bind("nvmlDeviceGetHandleByIndex_v2", table.DeviceGetHandleByIndex, missing);
-    library.Bind("nvmlDeviceGetUUID", table.DeviceGetUUID, missing);
-    library.Bind("nvmlDeviceGetP2PStatus", table.DeviceGetP2PStatus, missing);
+    table = {library};
+    const std::string& missing = table.library.missing();
     if (!missing.empty()) return Status(Code::kFailed, Cat("NVML lacks ", missing, "."));
   }
   const int result = table.Init();
@@ -66,10 +61,7 @@ std::map<uint64_t, void*> ListNvmlDevices() {
 
 }  // namespace
 
-Nvml& nvml() {
-  static Nvml table;
-  return table;
-}
+Nvml& nvml() { return Immortal<Nvml>(); }
 
 std::vector<uint64_t> NvlinkPeers(uint64_t gpu) {
   constexpr int kNvlinkCapability = 2, kSupported = 0;

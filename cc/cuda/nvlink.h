@@ -4,15 +4,21 @@
 #include <cstdint>
 #include <vector>
 
+#include "core/library.h"
+
 namespace jaxcoll::cuda {
 
 // Each function returns an nvmlReturn_t.
 struct Nvml {
-  int (*Init)();
-  int (*DeviceGetCount)(unsigned* count);
-  int (*DeviceGetHandleByIndex)(unsigned index, void** device);
-  int (*DeviceGetUUID)(void* device, char* text, unsigned length);
-  int (*DeviceGetP2PStatus)(void* device, void* peer, int capability, int* status);
+  static constexpr char kPrefix[] = "nvml";
+  Library library;
+
+  int (*Init)() = library.Need("nvmlInit_v2");
+  int (*DeviceGetCount)(unsigned* count) = library.Need("nvmlDeviceGetCount_v2");
+  int (*DeviceGetHandleByIndex)(unsigned index,
+                                void** device) = library.Need("nvmlDeviceGetHandleByIndex_v2");
+  JAXCOLL_FUNCTION(DeviceGetUUID, void* device, char* text, unsigned length);
+  JAXCOLL_FUNCTION(DeviceGetP2PStatus, void* device, void* peer, int capability, int* status);
 };
 
 // Tests may fill it before its first use.

@@ -32,7 +32,7 @@ CRAY, OPEN_MPI, STANDARD = MARKS
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mpi")
     compiler = shutil.which("cc") or pytest.skip("needs a C compiler")
-    others = set(re.findall(r"int \(\*(\w+)\)", HEADER.read_text()))
+    others = set(re.findall(r"JAXCOLL_FUNCTION\((\w+)", HEADER.read_text()))
     others -= {"Init_thread", "Error_string"}
     source = SOURCE + "".join(f"int MPI_{name}(void) {{ return 0; }}\n" for name in others)
     for name, mark in MARKS.items():

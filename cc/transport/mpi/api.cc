@@ -11,7 +11,6 @@
 #include <mutex>
 #include <optional>
 
-#include "core/library.h"
 #include "core/text.h"
 
 namespace jaxcoll::mpi {
@@ -97,36 +96,14 @@ Result<Library> OpenLibrary() {
 }
 
 Result<Api> Bind(const Library& library) {
-  Api api;
-  std::string missing;
-#define JAXCOLL_BIND(name) library.Bind("MPI_" #name, api.name, missing)
-  JAXCOLL_BIND(Initialized);
-  JAXCOLL_BIND(Finalized);
-  JAXCOLL_BIND(Init_thread);
-  JAXCOLL_BIND(Query_thread);
-  JAXCOLL_BIND(Finalize);
-  JAXCOLL_BIND(Error_string);
-  JAXCOLL_BIND(Comm_rank);
-  JAXCOLL_BIND(Comm_size);
-  JAXCOLL_BIND(Comm_dup);
-  JAXCOLL_BIND(Comm_group);
-  JAXCOLL_BIND(Group_incl);
-  JAXCOLL_BIND(Group_free);
-  JAXCOLL_BIND(Comm_create_group);
-  JAXCOLL_BIND(Comm_set_errhandler);
-  JAXCOLL_BIND(Comm_free);
-  JAXCOLL_BIND(Allgather);
-  JAXCOLL_BIND(Isend);
-  JAXCOLL_BIND(Irecv);
-  JAXCOLL_BIND(Test);
-#undef JAXCOLL_BIND
+  Api api = {library};
   api.path = library.PathOf("MPI_Init_thread");
-  if (!missing.empty()) {
+  if (const std::string& missing = api.library.missing(); !missing.empty()) {
     return Status(Code::kUsage, Cat("the MPI library, ", api.path, ", lacks ", missing,
                                     ". Name one of MPI 3.0 or newer in JAXCOLL_MPI_LIBRARY."));
   }
   const auto object = [&](const char* name) {
-    return reinterpret_cast<Handle>(library.Find(name));
+    return reinterpret_cast<Handle>(library.Find(name).address);
   };
   const bool open_mpi = object("ompi_mpi_comm_world") != 0;
   // MPICH's header makes programs refer to this name, so all that share its ABI export it.

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string>
 
-#include "core/status.h"
+#include "core/library.h"
 
 namespace jaxcoll::mpi {
 
@@ -21,30 +21,33 @@ struct StatusBuffer {
 constexpr int kThreadMultiple = 3;
 
 struct Api {
+  static constexpr char kPrefix[] = "MPI_";
+  Library library;
+
   Handle comm_world;
   Handle byte;
   Handle errors_return;
   std::string path;
 
-  int (*Initialized)(int*);
-  int (*Finalized)(int*);
-  int (*Init_thread)(int*, char***, int, int*);
-  int (*Query_thread)(int*);
-  int (*Finalize)();
-  int (*Error_string)(int, char*, int*);
-  int (*Comm_rank)(Handle, int*);
-  int (*Comm_size)(Handle, int*);
-  int (*Comm_dup)(Handle, Handle*);
-  int (*Comm_group)(Handle, Handle*);
-  int (*Group_incl)(Handle, int, const int*, Handle*);
-  int (*Group_free)(Handle*);
-  int (*Comm_create_group)(Handle, Handle, int, Handle*);
-  int (*Comm_set_errhandler)(Handle, Handle);
-  int (*Comm_free)(Handle*);
-  int (*Allgather)(const void*, int, Handle, void*, int, Handle, Handle);
-  int (*Isend)(const void*, int, Handle, int, int, Handle, Handle*);
-  int (*Irecv)(void*, int, Handle, int, int, Handle, Handle*);
-  int (*Test)(Handle*, int*, StatusBuffer*);
+  JAXCOLL_FUNCTION(Initialized, int*);
+  JAXCOLL_FUNCTION(Finalized, int*);
+  JAXCOLL_FUNCTION(Init_thread, int*, char***, int, int*);
+  JAXCOLL_FUNCTION(Query_thread, int*);
+  JAXCOLL_FUNCTION(Finalize);
+  JAXCOLL_FUNCTION(Error_string, int, char*, int*);
+  JAXCOLL_FUNCTION(Comm_rank, Handle, int*);
+  JAXCOLL_FUNCTION(Comm_size, Handle, int*);
+  JAXCOLL_FUNCTION(Comm_dup, Handle, Handle*);
+  JAXCOLL_FUNCTION(Comm_group, Handle, Handle*);
+  JAXCOLL_FUNCTION(Group_incl, Handle, int, const int*, Handle*);
+  JAXCOLL_FUNCTION(Group_free, Handle*);
+  JAXCOLL_FUNCTION(Comm_create_group, Handle, Handle, int, Handle*);
+  JAXCOLL_FUNCTION(Comm_set_errhandler, Handle, Handle);
+  JAXCOLL_FUNCTION(Comm_free, Handle*);
+  JAXCOLL_FUNCTION(Allgather, const void*, int, Handle, void*, int, Handle, Handle);
+  JAXCOLL_FUNCTION(Isend, const void*, int, Handle, int, int, Handle, Handle*);
+  JAXCOLL_FUNCTION(Irecv, void*, int, Handle, int, int, Handle, Handle*);
+  JAXCOLL_FUNCTION(Test, Handle*, int*, StatusBuffer*);
 
   // Words the `result` of a call to `function`.
   Status Check(int result, const char* function) const;

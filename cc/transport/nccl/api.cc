@@ -1,7 +1,6 @@
 #include "transport/nccl/api.h"
 
 #include "core/immortal.h"
-#include "core/library.h"
 #include "core/text.h"
 #include "cuda/driver.h"
 
@@ -15,40 +14,21 @@ constexpr int kOldestVersion = 22200;
 
 Result<std::string> Open() {
   Api& table = api();
-  std::string path = "already in the table", missing;
+  std::string path = "already in the table";
+  bool whole = true;
   if (!table.GetVersion) {
     const std::string names[] = {"libnccl.so.2"};
     const Result<Library> library = Library::Open("NCCL", names);
     if (!library.ok()) return Status(Code::kFailed, library.status().message() + kInstall);
-#define JAXCOLL_BIND(function) library->Bind("nccl" #function, table.function, missing)
-    JAXCOLL_BIND(GetVersion);
-    JAXCOLL_BIND(GetErrorString);
-    JAXCOLL_BIND(GetLastError);
-    JAXCOLL_BIND(GetUniqueId);
-    JAXCOLL_BIND(CommInitRankConfig);
-    JAXCOLL_BIND(CommGetAsyncError);
-    JAXCOLL_BIND(CommFinalize);
-    JAXCOLL_BIND(CommAbort);
-    JAXCOLL_BIND(CommDestroy);
-    JAXCOLL_BIND(GroupStart);
-    JAXCOLL_BIND(GroupEnd);
-    JAXCOLL_BIND(Send);
-    JAXCOLL_BIND(Recv);
-    JAXCOLL_BIND(Broadcast);
-    JAXCOLL_BIND(AllGather);
-    JAXCOLL_BIND(AllReduce);
-    JAXCOLL_BIND(Reduce);
-    JAXCOLL_BIND(ReduceScatter);
-#undef JAXCOLL_BIND
-    std::string optional;
-    library->Bind("ncclAlltoAll", table.AlltoAll, optional);
+    table = {*library};
+    whole = table.library.missing().empty();
     path = library->PathOf("ncclGetVersion");
   }
   int version = 0;
   if (table.GetVersion) table.GetVersion(&version);
   const std::string description =
       Cat(version / 10000, ".", version / 100 % 100, ".", version % 100, " (", path, ")");
-  if (!missing.empty() || version < kOldestVersion) {
+  if (!whole || version < kOldestVersion) {
     return Status(Code::kFailed,
                   Cat("NCCL ", description, " is too old: 2.22 is needed.", kInstall));
   }
@@ -57,10 +37,7 @@ Result<std::string> Open() {
 
 }  // namespace
 
-Api& api() {
-  static Api table;
-  return table;
-}
+Api& api() { return Immortal<Api>(); }
 
 Result<std::string> Load() {
   struct Once {

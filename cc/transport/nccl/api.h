@@ -5,7 +5,7 @@
 #include <cstddef>
 #include <string>
 
-#include "core/status.h"
+#include "core/library.h"
 
 namespace jaxcoll::nccl {
 
@@ -32,31 +32,36 @@ struct Config {
 
 // Each function but the two that give text returns an ncclResult_t.
 struct Api {
-  int (*GetVersion)(int* version);
-  const char* (*GetErrorString)(int result);
-  const char* (*GetLastError)(Comm comm);
-  int (*GetUniqueId)(UniqueId* id);
-  int (*CommInitRankConfig)(Comm* comm, int size, UniqueId id, int rank, Config* config);
-  int (*CommGetAsyncError)(Comm comm, int* result);
-  int (*CommFinalize)(Comm comm);
-  int (*CommAbort)(Comm comm);
-  int (*CommDestroy)(Comm comm);
-  int (*GroupStart)();
-  int (*GroupEnd)();
-  int (*Send)(const void* data, size_t count, int type, int peer, Comm comm, void* stream);
-  int (*Recv)(void* data, size_t count, int type, int peer, Comm comm, void* stream);
-  int (*Broadcast)(const void* input, void* output, size_t count, int type, int root, Comm comm,
+  static constexpr char kPrefix[] = "nccl";
+  Library library;
+
+  JAXCOLL_FUNCTION(GetVersion, int* version);
+  const char* (*GetErrorString)(int result) = library.Need("ncclGetErrorString");
+  const char* (*GetLastError)(Comm comm) = library.Need("ncclGetLastError");
+  JAXCOLL_FUNCTION(GetUniqueId, UniqueId* id);
+  JAXCOLL_FUNCTION(CommInitRankConfig, Comm* comm, int size, UniqueId id, int rank, Config* config);
+  JAXCOLL_FUNCTION(CommGetAsyncError, Comm comm, int* result);
+  JAXCOLL_FUNCTION(CommFinalize, Comm comm);
+  JAXCOLL_FUNCTION(CommAbort, Comm comm);
+  JAXCOLL_FUNCTION(CommDestroy, Comm comm);
+  JAXCOLL_FUNCTION(GroupStart);
+  JAXCOLL_FUNCTION(GroupEnd);
+  JAXCOLL_FUNCTION(Send, const void* data, size_t count, int type, int peer, Comm comm,
                    void* stream);
-  int (*AllGather)(const void* input, void* output, size_t count, int type, Comm comm,
+  JAXCOLL_FUNCTION(Recv, void* data, size_t count, int type, int peer, Comm comm, void* stream);
+  JAXCOLL_FUNCTION(Broadcast, const void* input, void* output, size_t count, int type, int root,
+                   Comm comm, void* stream);
+  JAXCOLL_FUNCTION(AllGather, const void* input, void* output, size_t count, int type, Comm comm,
                    void* stream);
-  int (*AllReduce)(const void* input, void* output, size_t count, int type, int op, Comm comm,
-                   void* stream);
-  int (*Reduce)(const void* input, void* output, size_t count, int type, int op, int root,
-                Comm comm, void* stream);
-  int (*ReduceScatter)(const void* input, void* output, size_t count, int type, int op, Comm comm,
-                       void* stream);
+  JAXCOLL_FUNCTION(AllReduce, const void* input, void* output, size_t count, int type, int op,
+                   Comm comm, void* stream);
+  JAXCOLL_FUNCTION(Reduce, const void* input, void* output, size_t count, int type, int op,
+                   int root, Comm comm, void* stream);
+  JAXCOLL_FUNCTION(ReduceScatter, const void* input, void* output, size_t count, int type, int op,
+                   Comm comm, void* stream);
   // Null before 2.28.
-  int (*AlltoAll)(const void* input, void* output, size_t count, int type, Comm comm, void* stream);
+  int (*AlltoAll)(const void* input, void* output, size_t count, int type, Comm comm,
+                  void* stream) = library.Find("ncclAlltoAll");
 };
 
 // Loads the copy that JAX uses, if it has loaded one. Returns "2.32.7 (/path/to/libnccl.so.2)".
