@@ -24,7 +24,6 @@
 #include "runtime/gpu/run.h"
 #include "runtime/gpu/site.h"
 #include "runtime/gpu/transport.h"
-#include "runtime/joiner.h"
 #include "runtime/process_transport.h"
 #include "runtime/world.h"
 #include "transport/mpi/job.h"

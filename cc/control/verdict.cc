@@ -115,10 +115,9 @@ Result<std::vector<Counts>> JudgeCounts(const Round& round, const Call& call) {
   }
   if (fault.ok()) fault = CheckCounts(call, counts);
   if (fault.ok()) return counts;
-  return Status(fault.code(),
-                Cat(NameCall(round.group, round.number, *call.label), ": ", call.label->description,
-                    ": ", fault.message(), "\n", kUsable),
-                fault.ranks());
+  return fault.Within(
+      Cat(NameCall(round.group, round.number, *call.label), ": ", call.label->description),
+      Cat("\n", kUsable));
 }
 
 }  // namespace jaxcoll

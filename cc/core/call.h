@@ -49,6 +49,8 @@ struct Message {
 struct Label {
   std::string description;  // "broadcast float32[2,3] root=0"
   std::string source;       // "train.py:88"
+
+  std::string text() const { return description + " (" + source + ")"; }
 };
 
 // Where a call comes from, as hashes. 0 is none.

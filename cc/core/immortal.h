@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 
 namespace jaxcoll {
 
@@ -11,5 +12,20 @@ T& Immortal() {
   static T* const instance = std::make_unique<T>().release();
   return *instance;
 }
+
+// The same for a T that needs a lock, which this holds. Give each use a type of its own.
+template <typename T>
+class Locked {
+ public:
+  T& operator*() const { return Immortal<Shared>().value; }
+  T* operator->() const { return &**this; }
+
+ private:
+  struct Shared {
+    std::mutex mutex;
+    T value;
+  };
+  const std::lock_guard<std::mutex> lock_{Immortal<Shared>().mutex};
+};
 
 }  // namespace jaxcoll

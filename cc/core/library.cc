@@ -3,21 +3,19 @@
 #include <dlfcn.h>
 
 #include <map>
-#include <mutex>
 
+#include "core/immortal.h"
 #include "core/text.h"
 
 namespace jaxcoll {
 namespace {
 
-std::mutex paths_mutex;
-std::map<std::string, std::vector<std::string>> paths_by_key;
+struct Paths : std::map<std::string, std::vector<std::string>> {};
 
 }  // namespace
 
 void SetLibraryPaths(const std::string& key, std::vector<std::string> paths) {
-  std::lock_guard lock(paths_mutex);
-  paths_by_key[key] = std::move(paths);
+  (*Locked<Paths>())[key] = std::move(paths);
 }
 
 Result<Library> Library::Open(const std::string& key, std::span<const std::string> names,
@@ -26,11 +24,7 @@ Result<Library> Library::Open(const std::string& key, std::span<const std::strin
   for (const std::string& name : names) {
     if (void* handle = dlopen(name.c_str(), flags | RTLD_NOLOAD)) return Library(handle);
   }
-  std::vector<std::string> candidates;
-  {
-    std::lock_guard lock(paths_mutex);
-    candidates = paths_by_key[key];
-  }
+  std::vector<std::string> candidates = (*Locked<Paths>())[key];
   candidates.insert(candidates.end(), names.begin(), names.end());
   std::string reasons;
   for (const std::string& candidate : candidates) {

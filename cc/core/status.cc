@@ -5,28 +5,6 @@
 #include "core/text.h"
 
 namespace jaxcoll {
-namespace {
-
-const char* ClassName(Code code) {
-  switch (code) {
-    case Code::kUsage:
-      return "UsageError";
-    case Code::kMismatch:
-      return "MismatchError";
-    case Code::kCapacity:
-      return "CapacityError";
-    case Code::kTimeout:
-      return "CollectiveTimeoutError";
-    case Code::kPeerLost:
-      return "PeerLostError";
-    case Code::kAborted:
-      return "AbortedError";
-    default:
-      return "CollectiveError";
-  }
-}
-
-}  // namespace
 
 Status::Status(Code code, std::string message, std::vector<int> ranks) {
   std::sort(ranks.begin(), ranks.end());
@@ -34,9 +12,16 @@ Status::Status(Code code, std::string message, std::vector<int> ranks) {
   error_ = std::make_shared<const Error>(Error{code, std::move(message), std::move(ranks)});
 }
 
+Status Status::Within(std::string_view before, std::string_view after) const {
+  return Status(code(), Cat(before, ": ", message(), after), ranks());
+}
+
 std::string Status::ToString() const {
+  constexpr const char* kClasses[] = {
+      "",         "Usage",   "Mismatch",  "Capacity", "CollectiveTimeout",
+      "PeerLost", "Aborted", "Collective"};
   if (ok()) return "ok";
-  return Cat("jaxcoll.", ClassName(code()), ": ", message(),
+  return Cat("jaxcoll.", kClasses[static_cast<int>(code())], "Error: ", message(),
              " [ranks at fault: ", ranks().empty() ? "none" : Ranges(ranks()), "]");
 }
 

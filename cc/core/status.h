@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -24,6 +25,9 @@ class [[nodiscard]] Status {
   // These two need !ok().
   const std::string& message() const { return error_->message; }
   const std::vector<int>& ranks() const { return error_->ranks; }
+
+  // The same error, with texts around its message.
+  Status Within(std::string_view before, std::string_view after = "") const;
 
   // "jaxcoll.<Class>: <message> [ranks at fault: 0-1, 3]", which `jaxcoll.diagnose` parses.
   std::string ToString() const;

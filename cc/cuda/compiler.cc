@@ -2,7 +2,6 @@
 
 #include <map>
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "core/immortal.h"
@@ -92,18 +91,14 @@ Result<std::string> Build(const Nvrtc& nvrtc, const std::string& file, int archi
                     architecture, ". A newer GPU may need a newer NVRTC.\n", log.c_str()));
 }
 
-struct Cubins {
-  std::mutex mutex;
-  std::map<std::pair<std::string, int>, std::string> compiled;
-};
+struct Cubins : std::map<std::pair<std::string, int>, std::string> {};
 
 }  // namespace
 
 Result<const std::string*> Compile(const std::string& file, int architecture) {
   JAXCOLL_TRY(Loaded().status());
-  Cubins& cubins = Immortal<Cubins>();
-  std::lock_guard lock(cubins.mutex);
-  std::string& cubin = cubins.compiled[{file, architecture}];
+  const Locked<Cubins> cubins;
+  std::string& cubin = (*cubins)[{file, architecture}];
   if (cubin.empty()) {
     JAXCOLL_ASSIGN(cubin, Build(*Loaded(), file, architecture));
   }

@@ -8,18 +8,14 @@
 namespace jaxcoll::cuda {
 namespace {
 
-struct Gpus {
-  std::mutex mutex;
-  std::map<Context, Gpu> by_context;
-};
+struct Gpus : std::map<Context, Gpu> {};
 
 }  // namespace
 
 Result<Gpu*> Gpu::Of(Context context) {
   constexpr int kMultiprocessorCount = 16, kCapabilityMajor = 75, kCapabilityMinor = 76;
-  Gpus& gpus = Immortal<Gpus>();
-  std::lock_guard lock(gpus.mutex);
-  Gpu& gpu = gpus.by_context[context];
+  const Locked<Gpus> gpus;
+  Gpu& gpu = (*gpus)[context];
   if (gpu.context_) return &gpu;
   const ScopedContext scope(context);
   int major, minor;

@@ -46,8 +46,8 @@ XLA_FFI_DEFINE_HANDLER(kServe, Serve,
 Result<Communicator::Handle> FindCommunicator(int64_t serial, const Call& call) {
   if (Communicator::Handle found = Communicator::Find(serial)) return found;
   return Status(Code::kAborted,
-                Cat(call.label->description, " (", call.label->source,
-                    "): its communicator has been closed. A program keeps the one that it was "
+                Cat(call.label->text(),
+                    ": its communicator has been closed. A program keeps the one that it was "
                     "traced with, so trace it again with the new one."));
 }
 

@@ -17,17 +17,11 @@ using namespace processes;
 // For calls that cannot be named. Only their threads are compared.
 constexpr Origin kAnyLine = {.line = 1};
 
-struct Registry {
-  std::atomic<int64_t> serials = 0;  // Publishes only its own value.
-  std::mutex mutex;
-  std::map<int64_t, Communicator::Handle> open;
-};
+std::atomic<int64_t> serials = 0;  // Publishes only its own value.
 
-std::map<int64_t, Communicator::Handle> AllOpen() {
-  Registry& registry = Immortal<Registry>();
-  std::lock_guard lock(registry.mutex);
-  return registry.open;
-}
+struct Registry : std::map<int64_t, Communicator::Handle> {};
+
+Registry AllOpen() { return *Locked<Registry>(); }
 
 std::string Describe(Team::Device device) {
   return Cat(device.gpu ? "GPU " : "CPU device ", device.ordinal);
@@ -38,7 +32,7 @@ std::string Describe(Team::Device device) {
 Communicator::Communicator(std::unique_ptr<Member> member, Options options,
                            std::vector<int> parent_ranks)
     : Team(std::move(member), std::move(options)),
-      serial_(++Immortal<Registry>().serials),
+      serial_(++serials),
       parent_ranks_(std::move(parent_ranks)) {}
 
 Result<Communicator::Handle> Communicator::Create(Ticket ticket, Options options,
@@ -46,20 +40,17 @@ Result<Communicator::Handle> Communicator::Create(Ticket ticket, Options options
   const std::string where =
       (options.of_mesh ? "setting up " : "making the communicator ") + options.name;
   Result<std::unique_ptr<Member>> member = Member::Create(std::move(ticket), options.patience);
-  if (!member.ok()) return Within(where, member.status());
+  if (!member.ok()) return member.status().Within(where);
   const auto made = std::make_shared<Communicator>(std::move(*member), std::move(options),
                                                    std::move(parent_ranks));
-  if (const Status status = made->SetUp(); !status.ok()) return Within(where, status);
-  Registry& registry = Immortal<Registry>();
-  std::lock_guard lock(registry.mutex);
-  return registry.open[made->serial()] = made;
+  if (const Status status = made->SetUp(); !status.ok()) return status.Within(where);
+  return (*Locked<Registry>())[made->serial()] = made;
 }
 
 Communicator::Handle Communicator::Find(int64_t serial) {
-  Registry& registry = Immortal<Registry>();
-  std::lock_guard lock(registry.mutex);
-  const auto entry = registry.open.find(serial);
-  return entry == registry.open.end() ? nullptr : entry->second;
+  const Locked<Registry> registry;
+  const auto entry = registry->find(serial);
+  return entry == registry->end() ? nullptr : entry->second;
 }
 
 void Communicator::InspectAll() {
@@ -76,10 +67,9 @@ void Communicator::NotePostponed() {
 
 Status Communicator::CheckDevice(const jaxcoll::Call& call, Device device) const {
   if (device == options_.device) return {};
-  return Status(Code::kUsage,
-                Cat(call.label->description, " (", call.label->source, ") runs on ",
-                    Describe(device), ", but the communicator has ", Describe(options_.device),
-                    ". Put the arrays there with jax.device_put(x, comm.device)."));
+  return Status(Code::kUsage, Cat(call.label->text(), " runs on ", Describe(device),
+                                  ", but the communicator has ", Describe(options_.device),
+                                  ". Put the arrays there with jax.device_put(x, comm.device)."));
 }
 
 void Communicator::WatchForCycles() {
@@ -156,7 +146,7 @@ Result<Communicator::Handle> Communicator::Shrink() {
   Inspect();  // The new transport must not queue behind the old one's work.
   const Result<Handle> successor = survivors.ok() ? Create(std::move(survivors->ticket), options_,
                                                            std::move(survivors->parent_ranks))
-                                                  : Within(where, survivors.status());
+                                                  : survivors.status().Within(where);
   // Only now do all members have the decision, so none can take this for being left out.
   CloseLocked(successor.ok() ? Departure::kShrank : Departure::kClosed);
   return successor;
@@ -170,9 +160,7 @@ void Communicator::Close(Departure how) {
 void Communicator::CloseLocked(Departure how) {
   if (closed_) return;
   Leave(how);
-  Registry& registry = Immortal<Registry>();
-  std::lock_guard lock(registry.mutex);
-  registry.open.erase(serial_);
+  Locked<Registry>()->erase(serial_);
 }
 
 }  // namespace jaxcoll

@@ -17,10 +17,6 @@ constexpr Duration kSpinTime = 50ms;
 
 }  // namespace
 
-Status Within(std::string_view before, const Status& status, std::string_view after) {
-  return Status(status.code(), Cat(before, ": ", status.message(), after), status.ranks());
-}
-
 Team::Team(std::unique_ptr<Member> member, Options options)
     : options_(std::move(options)),
       channel_(std::move(member), options_.name, options_.device.gpu,
@@ -51,8 +47,8 @@ Outcome Team::Call(const std::shared_ptr<const Label>& label, std::optional<Orig
                    const std::function<Outcome(int64_t)>& body) {
   std::lock_guard lock(call_mutex_);
   if (closed_) {
-    return {Status(Code::kAborted, Cat(label->description, " (", label->source,
-                                       "): the communicator ", options_.name, " has been closed.")),
+    return {Status(Code::kAborted,
+                   Cat(label->text(), ": the communicator ", options_.name, " has been closed.")),
             /*usable=*/false};
   }
   const int64_t number = history_->Begin(label);
@@ -63,7 +59,7 @@ Outcome Team::Call(const std::shared_ptr<const Label>& label, std::optional<Orig
     return Cat(NameCall(options_.name, number, *label), ": ", label->description);
   };
   if (outcome.status.ok() && !astray.ok()) {
-    outcome = {Within(where(), astray)};
+    outcome = {astray.Within(where())};
   } else if (outcome.status.ok()) {
     // What throws has left this rank out of step with the others.
     const Status thrown = Guarded([&] { return outcome = body(number), Status(); });
@@ -91,9 +87,8 @@ Status Team::End(const Status& failure) {
 Status Team::Fatal(std::string_view where, const Status& failure) {
   const Status cause = End(failure);
   monitor_wakes_.notify_one();
-  return Within(
-      where, cause,
-      options_.of_mesh ? "" : "\nThe communicator has ended. Shrink it, or make a new one.");
+  return cause.Within(
+      where, options_.of_mesh ? "" : "\nThe communicator has ended. Shrink it, or make a new one.");
 }
 
 Outcome Team::Run(Request& request, const Terms& terms, Status refusal) {
@@ -131,8 +126,7 @@ Result<std::vector<Proposal>> Team::Confer(Proposal mine, const std::string* nam
   const Result<std::shared_ptr<const Round>> round = channel_.Post(std::move(mine));
   channel_.Finish();
   if (round.ok()) return (*round)->proposals;
-  return Within(Cat(NameCall(*name, number, *label), ": ", label->description),
-                End(round.status()));
+  return End(round.status()).Within(Cat(NameCall(*name, number, *label), ": ", label->description));
 }
 
 Status Team::WithQueue(const std::function<Status(Queue&, Peers&)>& body) {
@@ -243,7 +237,7 @@ void Team::InspectLocked() {
   if (cause.ok()) return;
   transport_aborted_ = true;
   transport_->Abort();
-  if (options_.world) (void)options_.world->member().End(Within("on " + options_.name, cause));
+  if (options_.world) (void)options_.world->member().End(cause.Within("on " + options_.name));
 }
 
 Status Team::Watch(const std::optional<Stall>& stall) {

@@ -109,7 +109,4 @@ class Team {
   std::thread monitor_;
 };
 
-// The status with a text in front of its message.
-Status Within(std::string_view before, const Status& status, std::string_view after = "");
-
 }  // namespace jaxcoll

@@ -8,18 +8,18 @@
 #include "control/processes/rendezvous.h"
 #include "control/verdict.h"
 #include "core/immortal.h"
-#include "runtime/joiner.h"
 
 namespace jaxcoll {
 namespace {
 
 constexpr char kMeshName[] = "the mesh";
 
-struct Worlds {
-  std::mutex mutex;
-  // By whether it is of GPUs and whether it spans processes, its devices' ids or else ordinals, and
-  // the position.
-  std::map<std::tuple<bool, bool, std::vector<int64_t>, int>, World> all;
+// By whether it is of GPUs and whether it spans processes, its devices' ids or else ordinals, and
+// the position.
+struct Worlds : std::map<std::tuple<bool, bool, std::vector<int64_t>, int>, World> {};
+
+struct Joining {
+  Joiner join;
 };
 
 class WaitingWaiter final : public Waiter {
@@ -49,9 +49,19 @@ Result<std::vector<Proposal>> Meet(const Site& site, int64_t run, int position,
   return std::move(mine->proposals);
 }
 
+Result<Communicator::Handle> JoinAcross(const JoinKey& key, int rank) {
+  const Joiner join = Locked<Joining>()->join;
+  if (join) return join(key, rank);
+  return Status(Code::kUsage,
+                "this program spans processes, but was not lowered in this one. Call it through "
+                "jax.jit.");
+}
+
 processes::Patience MeshPatience() { return {processes::ToDuration(MeshTimeout())}; }
 
 }  // namespace
+
+void SetJoiner(Joiner joiner) { Locked<Joining>()->join = std::move(joiner); }
 
 Result<std::unique_ptr<Transport>> NoTransport(Peers&, int, History&) {
   return std::unique_ptr<Transport>();
@@ -84,16 +94,14 @@ Result<World*> World::Find(const Mesh& mesh, int64_t run, int ordinal, int posit
     JAXCOLL_ASSIGN(const std::vector<Proposal> all, Meet(mesh.site, run, position, {ordinal}));
     for (const Proposal& each : all) names.push_back(each.words[0]);
   }
-  Worlds& worlds = Immortal<Worlds>();
-  std::lock_guard lock(worlds.mutex);
+  const Locked<Worlds> worlds;
   const std::tuple key(mesh.gpu, !mesh.devices.empty(), names, position);
-  return &worlds.all.try_emplace(key, mesh, ordinal, position).first->second;
+  return &worlds->try_emplace(key, mesh, ordinal, position).first->second;
 }
 
 World* World::Known(const Mesh& mesh, int ordinal) {
-  Worlds& worlds = Immortal<Worlds>();
-  std::lock_guard lock(worlds.mutex);
-  for (auto& [key, world] : worlds.all) {
+  const Locked<Worlds> worlds;
+  for (auto& [key, world] : *worlds) {
     const bool same = std::get<0>(key) == mesh.gpu && world.devices_ == mesh.devices;
     if (same && world.spans() && world.ordinal_ == ordinal) return &world;
   }
@@ -101,10 +109,9 @@ World* World::Known(const Mesh& mesh, int ordinal) {
 }
 
 void World::CloseAll() {
-  Worlds& worlds = Immortal<Worlds>();
-  std::lock_guard lock(worlds.mutex);
+  const Locked<Worlds> worlds;
   std::vector<std::jthread> closing;  // NCCL's ranks in one process wait for each other.
-  for (auto& [key, world] : worlds.all) {
+  for (auto& [key, world] : *worlds) {
     if (world.spans()) closing.emplace_back(&World::Close, &world, processes::Departure::kExited);
   }
 }

@@ -26,6 +26,18 @@ struct GroupKey {
   auto operator<=>(const GroupKey&) const = default;
 };
 
+// A mesh that spans processes. Equal in all of them.
+struct JoinKey {
+  bool gpu;
+  std::vector<int64_t> devices;  // JAX's ids, by rank.
+  auto operator<=>(const JoinKey&) const = default;
+};
+
+// Makes the rank's team of all its devices, and blocks until the others have too. Python knows how
+// they find each other. Any thread may set it.
+using Joiner = std::function<Result<Communicator::Handle>(const JoinKey&, int rank)>;
+void SetJoiner(Joiner joiner);
+
 // For a team that only confers.
 Result<std::unique_ptr<Transport>> NoTransport(Peers&, int hosts, History&);
 

@@ -10,7 +10,6 @@
 #include "gpu_programs.h"
 #include "groups.h"
 #include "idle_nccl.h"
-#include "runtime/joiner.h"
 #include "transport/nccl/api.h"
 
 namespace jaxcoll::testing {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <mutex>
 #include <tuple>
 
 #include "core/immortal.h"
@@ -11,19 +10,15 @@
 namespace jaxcoll {
 namespace {
 
-struct Partitions {
-  std::mutex mutex;
-  std::map<std::tuple<std::string, int, std::vector<int64_t>>, Partition> known;
-};
+struct Partitions : std::map<std::tuple<std::string, int, std::vector<int64_t>>, Partition> {};
 
 }  // namespace
 
 Result<const Partition*> Partition::Intern(const std::string& name, int group_size,
                                            std::span<const int64_t> members) {
-  Partitions& partitions = Immortal<Partitions>();
   std::tuple key(name, group_size, std::vector(members.begin(), members.end()));
-  std::lock_guard lock(partitions.mutex);
-  if (const auto found = partitions.known.find(key); found != partitions.known.end()) {
+  const Locked<Partitions> known;
+  if (const auto found = known->find(key); found != known->end()) {
     return &found->second;
   }
 
@@ -48,7 +43,7 @@ Result<const Partition*> Partition::Intern(const std::string& name, int group_si
     if (count > group_size) group.name += Cat(" (mesh positions ", Ranges(group.positions, 8), ")");
     group.history = History::Create(group.name);
   }
-  return &partitions.known.emplace(std::move(key), std::move(partition)).first->second;
+  return &known->emplace(std::move(key), std::move(partition)).first->second;
 }
 
 const std::string* Partition::NameOfWhole() const {

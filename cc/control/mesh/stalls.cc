@@ -25,7 +25,7 @@ bool Waiters(const Meeting& meeting, int position) {
 }
 
 std::string Describe(int64_t number, const Label& label) {
-  return Cat(number ? Cat("call ", number, ", ") : "", label.description, " (", label.source, ")");
+  return Cat(number ? Cat("call ", number, ", ") : "", label.text());
 }
 
 // Where that rank of `meeting` waits, or null.

@@ -10,8 +10,6 @@ namespace {
 constexpr size_t kListedCalls = 4;
 constexpr Duration kLongestProbePeriod = 500ms;
 
-std::string TextOf(const Label& label) { return label.description + " (" + label.source + ")"; }
-
 Parcel ParcelOf(const Call& call, const Message& message, int64_t Leaf::* side) {
   uint64_t signature = 0;
   const auto mix = [&](uint64_t word) { signature = (signature ^ word) * 0x100000001b3 + 1; };
@@ -61,7 +59,7 @@ Matching::Matching(Member& member, Notes& notes, const Steps& steps, const Call&
       notes_(notes),
       rank_(member.roster().rank()),
       lapses_(steps.lapses()),
-      text_(TextOf(*call.label)) {
+      text_(call.label->text()) {
   if (const auto aside = steps.aside(); !aside->lapse.empty()) text_ += ", after " + aside->lapse;
   for (const Message& message : call.sends) {
     PairWith(message.peer).sends = ParcelOf(call, message, &Leaf::input_bytes);
@@ -260,7 +258,7 @@ void TurnAwayMessages(Member& member, Notes& notes, const Proposal& mine) {
       why =
           Status(Code::kMismatch,
                  Cat("a message meets a collective.\n  rank ", sender, ": ", Clip(offer->call, 300),
-                     "\n  rank ", rank, ": ", Clip(TextOf(*mine.label), 300),
+                     "\n  rank ", rank, ": ", Clip(mine.label->text(), 300),
                      "\nAll ranks must make a collective at the same point among their messages. "
                      "The group is still usable."),
                  {rank, sender});

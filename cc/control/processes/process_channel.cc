@@ -209,11 +209,9 @@ Outcome ProcessChannel::Deliver(const Request& request, Transport& transport, St
     return round.ok() ? Outcome{JudgeHeaders(**round)} : Outcome{round.status(), false};
   }
   if (fault.ok()) return {};
-  return {Status(fault.code(),
-                 Cat(NameCall(group_, number_, *call.label), ": ", fault.message(),
-                     "\nThese ranks sent each other no data. ",
-                     matching.astray() ? kHowToResync : "The group is still usable."),
-                 fault.ranks())};
+  return {fault.Within(NameCall(group_, number_, *call.label),
+                       Cat("\nThese ranks sent each other no data. ",
+                           matching.astray() ? kHowToResync : "The group is still usable."))};
 }
 
 }  // namespace jaxcoll::processes

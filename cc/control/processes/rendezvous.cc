@@ -147,7 +147,7 @@ class Gathering {
 
   void Fail(const Status& fault) {
     if (!failure_.ok()) return;
-    failure_ = Status(fault.code(), "Communicator: " + fault.message(), fault.ranks());
+    failure_ = fault.Within("Communicator");
     forget_at_ = Clock::now() + timeout_;
     Dismiss(Failure{failure_});
   }

@@ -16,10 +16,7 @@ using namespace std::chrono_literals;
 // A wait in a group says more than one at a gate, so it times out first.
 constexpr processes::Duration kCallsGoFirst = 1s;
 
-struct Devices {
-  std::mutex mutex;
-  std::map<World*, Device> all;
-};
+struct Devices : std::map<World*, Device> {};
 
 Outcome EndsTheWorld(const Status& status) { return {status, /*usable=*/status.ok()}; }
 
@@ -28,9 +25,7 @@ Outcome EndsTheWorld(const Status& status) { return {status, /*usable=*/status.o
 Team::Options WorldOptions() { return World::OptionsFor(/*gpu=*/false, NoTransport); }
 
 Device& Device::Of(World& world, int position) {
-  Devices& devices = Immortal<Devices>();
-  std::lock_guard lock(devices.mutex);
-  return devices.all.try_emplace(&world, world, position).first->second;
+  return Locked<Devices>()->try_emplace(&world, world, position).first->second;
 }
 
 void Device::Submit(int64_t run, Held waiter, std::function<Outcome()> step) {

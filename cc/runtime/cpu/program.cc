@@ -9,29 +9,22 @@
 namespace jaxcoll::cpu {
 namespace {
 
-struct Programs {
-  std::mutex mutex;
-  std::map<int64_t, std::weak_ptr<Program>> by_module;
-};
+struct Programs : std::map<int64_t, std::weak_ptr<Program>> {};  // By module.
 
 }  // namespace
 
 std::shared_ptr<Program> Program::Of(int64_t module, int64_t fingerprint, World::Mesh mesh) {
-  Programs& programs = Immortal<Programs>();
-  std::lock_guard lock(programs.mutex);
-  if (std::shared_ptr<Program> known = programs.by_module[module].lock()) return known;
-  std::erase_if(programs.by_module, [](const auto& entry) { return entry.second.expired(); });
+  const Locked<Programs> programs;
+  if (std::shared_ptr<Program> known = (*programs)[module].lock()) return known;
+  std::erase_if(*programs, [](const auto& entry) { return entry.second.expired(); });
   const auto made = std::make_shared<Program>(fingerprint, std::move(mesh));
-  programs.by_module[module] = made;
+  (*programs)[module] = made;
   return made;
 }
 
 // A device runs one program at a time, so a run that has not ended is its program's latest.
 void Program::AbandonRuns(int64_t fingerprint, const std::string& why) {
-  Programs& programs = Immortal<Programs>();
-  std::unique_lock lock(programs.mutex);
-  const auto all = programs.by_module;
-  lock.unlock();
+  const Programs all = *Locked<Programs>();
   const Status cause(Code::kAborted, why);
   for (const auto& [module, known] : all) {
     const std::shared_ptr<Program> program = known.lock();

@@ -15,18 +15,8 @@
 namespace jaxcoll::gpu {
 namespace {
 
-struct Setting {
-  std::mutex mutex;
-  Environment environment;
-};
-
-Environment CurrentEnvironment() {
-  std::lock_guard lock(Immortal<Setting>().mutex);
-  return Immortal<Setting>().environment;
-}
-
 Result<Facts> FactsOfDevice(int device, std::span<const cuda::Visible> visible) {
-  const Environment environment = CurrentEnvironment();
+  const Environment environment = *Locked<Environment>();
   Facts facts = {.host = processes::ThisMachine(),
                  .process = static_cast<uint64_t>(getpid()),
                  .host_id = environment.host_id,
@@ -56,10 +46,7 @@ bool AnyPair(std::span<const Facts> facts, Holds holds) {
 
 }  // namespace
 
-void SetEnvironment(Environment environment) {
-  std::lock_guard lock(Immortal<Setting>().mutex);
-  Immortal<Setting>().environment = std::move(environment);
-}
+void SetEnvironment(Environment environment) { *Locked<Environment>() = std::move(environment); }
 
 Result<Facts> FactsOf(cuda::Gpu& gpu, const void* xla_memory) {
   JAXCOLL_ASSIGN(const std::vector<cuda::Visible> visible, cuda::ListVisible());

@@ -68,8 +68,7 @@ std::vector<std::string> Reports::Whereabouts() const {
 Status Reports::Fault() const {
   const direct::Fault fault = Read(signals_.fault);
   if (fault == direct::Fault::kNone) return {};
-  const Label label = *LabelOf(Read(signals_.tag));
-  const std::string call = Cat(label.description, " (", label.source, ")");
+  const std::string call = LabelOf(Read(signals_.tag))->text();
   if (fault == direct::Fault::kMismatch) {
     std::vector<std::string> texts = Whereabouts();
     for (std::string& text : texts) text.insert(0, "waits at ");
@@ -89,8 +88,7 @@ std::optional<Stall> Reports::stall() const {
   const uint64_t id = Read(signals_.waiting);
   if (id == 0) return std::nullopt;
   const uint64_t tag = Read(signals_.tag);
-  const Label label = *LabelOf(tag);
-  Stall stall = {.id = id ^ tag, .call = Cat(label.description, " (", label.source, ")")};
+  Stall stall = {.id = id ^ tag, .call = LabelOf(tag)->text()};
   std::vector<std::string> texts = Whereabouts();
   const unsigned absent = Read(signals_.absent);
   bool compares = false;

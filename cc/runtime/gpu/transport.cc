@@ -43,7 +43,7 @@ bool SpansHosts(std::span<const Facts> facts) {
 uint64_t TagOfTheEnd() {
   static const uint64_t value = [] {
     const auto label = std::make_shared<const Label>(Label{"the end of the program", "jaxcoll"});
-    static const Tag& tag = *new Tag("the end");
+    const Tag& tag = *std::make_unique<Tag>("the end").release();  // Immortal.
     tag.Claim(std::make_shared<const Call>(Call{.label = label}));
     return tag.value();
   }();

@@ -27,12 +27,8 @@ uint64_t Identify(uintptr_t address) {
 }  // namespace
 
 Exports& Exports::Of(cuda::Gpu& gpu) {
-  struct All {
-    std::mutex mutex;
-    std::map<cuda::Gpu*, Exports> by_gpu;
-  };
-  std::lock_guard lock(Immortal<All>().mutex);
-  return Immortal<All>().by_gpu[&gpu];
+  struct All : std::map<cuda::Gpu*, Exports> {};
+  return (*Locked<All>())[&gpu];
 }
 
 template <typename Find>
