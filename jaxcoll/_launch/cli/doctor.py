@@ -102,6 +102,9 @@ class _Visit:
         # After an error the ranks may be out of step.
         if all(self._examine(one, getattr(one.group, "transport", "auto")) for one in subjects):
             self._collect_findings()
+            if self._options.thorough:
+                jax.distributed.shutdown()  # What that logs must not follow the report.
+                self._share(None)
 
     def conclude(self) -> int:
         """Rank 0 prints the report, and so does a process that never learnt its rank."""
