@@ -116,20 +116,12 @@ def attributes_of(program: Program) -> dict[str, Any]:
     }
 
 
-def _judge(ctx: Any, tokens: Sequence[Any], anchor: Any) -> list[Any]:
+def _judge(ctx: Any, tokens: Sequence[Any], anchor: Any) -> Sequence[Any]:
     attributes = attributes_of(current_program())
     types = [_jax.token_type] * len(tokens) + [SCALAR] * 2
     operands = [*tokens, anchor, position(ctx)]
-    return list(
-        custom_call(
-            ctx,
-            targets.JUDGE,
-            operands,
-            types,
-            [SCALAR],
-            attributes,
-            has_side_effect=True,
-        )
+    return custom_call(
+        ctx, targets.JUDGE, operands, types, [SCALAR], attributes, has_side_effect=True
     )
 
 

@@ -1,8 +1,6 @@
 """`explain`: a table of a compiled program's collectives."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import overload
 
 import jax
 
@@ -22,21 +20,8 @@ class Collective:
     reason: str = ""  # Why it is XLA's.
 
 
-class Explanation(Sequence[Collective]):
+class Explanation(tuple[Collective, ...]):
     """Prints as a table."""
-
-    def __init__(self, rows: Sequence[Collective]) -> None:
-        self._rows = tuple(rows)
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    @overload
-    def __getitem__(self, index: int) -> Collective: ...
-    @overload
-    def __getitem__(self, index: slice) -> Sequence[Collective]: ...
-    def __getitem__(self, index: int | slice) -> Collective | Sequence[Collective]:
-        return self._rows[index]
 
     def __repr__(self) -> str:
         if not self:
@@ -77,4 +62,4 @@ def explain(compiled: jax.stages.Compiled) -> Explanation:
         (one.num_devices for one in jax.tree.leaves(compiled.output_shardings)), default=1
     )
     rows = listing.of(module.as_serialized_hlo_module_proto(), devices)
-    return Explanation([Collective(*row) for row in rows])
+    return Explanation(Collective(*row) for row in rows)

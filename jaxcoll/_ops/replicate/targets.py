@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -60,13 +60,8 @@ class MeshTarget:
         if self.me not in self.members:
             raise UsageError(f"replicate: process {self.me} has no device in {mesh}.")
 
-    @contextlib.contextmanager
-    def timeout_of(self, seconds: float) -> Iterator[None]:
-        previous = _config.configure(timeout=seconds)
-        try:
-            yield
-        finally:
-            _config.configure(timeout=previous["timeout"])
+    def timeout_of(self, seconds: float) -> contextlib.AbstractContextManager[Any]:
+        return _config.Previous(timeout=_config.configure(timeout=seconds)["timeout"])
 
     def place(self, arrays: list[Any] | None, types: Sequence[Type]) -> list[Array]:
         if len(self.members) == 1:
