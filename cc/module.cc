@@ -9,10 +9,9 @@
 #include "control/interrupt.h"
 #include "control/mesh/meetings.h"
 #include "control/processes/rendezvous.h"
-#include "control/processes/wire.h"
 #include "core/library.h"
 #include "core/log.h"
-#include "core/traffic.h"
+#include "core/wire.h"
 #include "cuda/compiler.h"
 #include "ffi/sources.h"
 #include "ffi/targets.h"
@@ -231,7 +230,6 @@ void BindCommunicator(nb::module_& module) {
 
 // Python carries a rank's facts as bytes.
 void BindTransportChoice(nb::module_& module) {
-  namespace wire = processes::wire;
   module.attr("CONTESTED_BYTES") = gpu::kContestedBytes;
   module.def("set_gpu_environment", [](std::string host_id, bool pooled, bool peer_access) {
     gpu::SetEnvironment({std::move(host_id), pooled, peer_access});
@@ -314,6 +312,7 @@ NB_MODULE(_core, module) {
   module.def("set_mesh_timeout", SetMeshTimeout);
   module.def("set_log_pipe", SetLogPipe);
   module.def("set_library_paths", SetLibraryPaths);
+  module.def("choose_mpi_library", mpi::ChooseLibrary);
   module.def("watch_interrupts", WatchInterrupts);
   module.def("set_mesh_joiner", SetMeshJoiner, nb::arg().none());
   module.def("abandon_runs", cpu::Program::AbandonRuns, nb::call_guard<nb::gil_scoped_release>());

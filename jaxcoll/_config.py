@@ -1,4 +1,4 @@
-"""The settings, and the variables that set them. cc/transport/mpi reads JAXCOLL_MPI_LIBRARY."""
+"""The settings, and the variables that set them."""
 
 import dataclasses
 import functools
@@ -87,7 +87,7 @@ def settings() -> Settings:
 
 
 def variable(name: str) -> str | None:
-    """The text of JAXCOLL_<NAME>, for a setting, "log", "host", "secret" or "shared_dir"."""
+    """The text of JAXCOLL_<NAME>, for a setting or for another variable of the manual."""
     return os.environ.get(f"JAXCOLL_{name.upper()}", "").strip() or None
 
 
@@ -143,14 +143,7 @@ def configure(
       The previous settings. `configure(**previous)` restores them, as does leaving
       `with configure(...):`.
     """
-    given = {
-        "timeout": timeout,
-        "checks": checks,
-        "command_buffers": command_buffers,
-        "transport": transport,
-        "max_sms": max_sms,
-        "late_errors": late_errors,
-    }
+    given = dict(locals())
     changes = {
         name: _PARSERS[name](value, f"configure: {name}")
         for name, value in given.items()

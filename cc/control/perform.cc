@@ -3,8 +3,6 @@
 #include <algorithm>
 
 #include "control/verdict.h"
-#include "core/text.h"
-#include "core/traffic.h"
 
 namespace jaxcoll {
 namespace {
@@ -38,7 +36,7 @@ Outcome Perform(Request& request, ControlChannel& channel, Transport& transport,
       proposal.refusal = words.status();
     }
     Result<std::shared_ptr<const Round>> posted = channel.Post(std::move(proposal));
-    if (!posted.ok()) return {posted.status(), /*usable=*/false};
+    if (!posted.ok()) return Fatal(posted.status());
     round = std::move(*posted);
     if (Status verdict = JudgeHeaders(*round, request.on_mesh); !verdict.ok()) return {verdict};
     if (launch.reads_counts) {

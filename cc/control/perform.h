@@ -15,6 +15,9 @@ struct Outcome {
   bool waits = false;  // Whether the caller must wait for the GPU's verdict now.
 };
 
+// Any error ends the group.
+inline Outcome Fatal(const Status& status) { return {status, /*usable=*/status.ok()}; }
+
 // Runs one rank's part of any call but kMessages, on the calling thread. A `refusal` is an error
 // that this rank has already found; the request's buffers are then not touched.
 Outcome Perform(Request& request, ControlChannel& channel, Transport& transport,

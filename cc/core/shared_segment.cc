@@ -4,10 +4,10 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
-#include <cstring>
 #include <fstream>
 
 #include "core/text.h"
+#include "core/wire.h"
 
 namespace jaxcoll {
 namespace {
@@ -65,12 +65,9 @@ Result<SharedSegment> SharedSegment::Create(const std::string& purpose, int64_t 
 }
 
 Result<SharedSegment> SharedSegment::Open(std::string_view bytes) {
-  Name name;
-  if (bytes.size() != sizeof name) {
-    return Status(Code::kFailed, "a peer sent a damaged name for its shared memory.");
-  }
-  std::memcpy(&name, bytes.data(), sizeof name);
-  const std::string path = Cat("/proc/", name.process, "/fd/", name.descriptor);
+  const std::optional<Name> name = wire::Decode<Name>(bytes);
+  if (!name) return Status(Code::kFailed, "a peer sent a damaged name for its shared memory.");
+  const std::string path = Cat("/proc/", name->process, "/fd/", name->descriptor);
   const auto failure = [&](const std::string& reason) {
     return Status(Code::kFailed,
                   Cat("could not open a peer's shared memory, ", path, ": ", reason,
@@ -82,15 +79,15 @@ Result<SharedSegment> SharedSegment::Open(std::string_view bytes) {
   if (!S_ISREG(status.st_mode)) return failure("it has been closed");
   const Descriptor file(open(path.c_str(), O_RDWR | O_CLOEXEC));
   if (!file.valid() || fstat(file.get(), &status) != 0) return failure(ErrorText());
-  if (status.st_ino != name.inode || status.st_size != name.bytes) {
+  if (status.st_ino != name->inode || status.st_size != name->bytes) {
     return failure("it has been closed");
   }
-  return Map(file, name.bytes);
+  return Map(file, name->bytes);
 }
 
 std::string SharedSegment::name() const {
   const Name name = {getpid(), file_.get(), InodeOf(Cat("/proc/self/fd/", file_.get())), bytes()};
-  return std::string(reinterpret_cast<const char*>(&name), sizeof name);
+  return wire::Encode(name);
 }
 
 }  // namespace jaxcoll

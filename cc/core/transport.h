@@ -1,6 +1,7 @@
 // Moves bytes between ranks that agree.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -13,6 +14,10 @@
 namespace jaxcoll {
 
 class Queue;
+
+// What this process has moved between different ranks, for benchmarks and tests: the bytes that
+// plans send, and those that kernels of kTokens calls read or write. Publishes only its own value.
+inline std::atomic<int64_t> crossed_bytes = 0;
 
 // One rank's end. Calls come from one thread at a time, except for Abort and Poll.
 class Transport {

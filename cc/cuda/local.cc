@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <chrono>
 #include <cstring>
 #include <thread>
@@ -36,11 +37,7 @@ Move FillOf(std::byte* destination, int64_t bytes, FillValue fill) {
   return {{}, Locate(destination, {}), bytes, fill};
 }
 
-FillValue FillValueOf(const Leaf& leaf) {
-  FillValue fill;
-  std::memcpy(&fill, leaf.fill.data(), sizeof(fill));
-  return fill;
-}
+FillValue FillValueOf(const Leaf& leaf) { return std::bit_cast<FillValue>(leaf.fill); }
 
 Result<std::unique_ptr<Local>> Local::Create(Gpu& gpu, int group_size) {
   auto local = std::make_unique<Local>(Local(gpu));

@@ -1,5 +1,6 @@
 #include "ffi/decode.h"
 
+#include <algorithm>
 #include <climits>
 #include <cstring>
 #include <optional>
@@ -65,54 +66,21 @@ bool Holds(const AnyBuffer& buffer, Element element) {
 
 // -1 for the types that XLA may pack several to a byte.
 int64_t SizeBytes(const AnyBuffer& buffer) {
-  switch (buffer.element_type()) {
-    case DataType::PRED:
-    case DataType::S8:
-    case DataType::U8:
-      return buffer.element_count();
-    case DataType::S16:
-    case DataType::U16:
-    case DataType::F16:
-    case DataType::BF16:
-      return buffer.element_count() * 2;
-    case DataType::S32:
-    case DataType::U32:
-    case DataType::F32:
-      return buffer.element_count() * 4;
-    case DataType::S64:
-    case DataType::U64:
-    case DataType::F64:
-    case DataType::C64:
-      return buffer.element_count() * 8;
-    case DataType::C128:
-      return buffer.element_count() * 16;
-    case DataType::F8E5M2:
-    case DataType::F8E4M3:
-    case DataType::F8E4M3FN:
-    case DataType::F8E4M3B11FNUZ:
-    case DataType::F8E5M2FNUZ:
-    case DataType::F8E4M3FNUZ:
-    case DataType::F8E3M4:
-    case DataType::F8E8M0FNU:
-      return buffer.element_count();
-    default:
-      return -1;
-  }
+  using enum DataType;
+  // A newer XLA may have more types, of which ByteWidth knows nothing.
+  constexpr DataType kKnown[] = {PRED,          S8,         U8,         S16,    U16,      S32,
+                                 U32,           S64,        U64,        F16,    BF16,     F32,
+                                 F64,           C64,        C128,       F8E5M2, F8E4M3,   F8E4M3FN,
+                                 F8E4M3B11FNUZ, F8E5M2FNUZ, F8E4M3FNUZ, F8E3M4, F8E8M0FNU};
+  const bool known = std::ranges::find(kKnown, buffer.element_type()) != std::end(kKnown);
+  return known ? buffer.size_bytes() : -1;
 }
 
 std::optional<IndexType> IndexTypeOf(const AnyBuffer& buffer) {
-  switch (buffer.element_type()) {
-    case DataType::S32:
-      return IndexType::kS32;
-    case DataType::U32:
-      return IndexType::kU32;
-    case DataType::S64:
-      return IndexType::kS64;
-    case DataType::U64:
-      return IndexType::kU64;
-    default:
-      return std::nullopt;
-  }
+  constexpr DataType kTypes[] = {DataType::S32, DataType::U32, DataType::S64, DataType::U64};
+  const auto* const found = std::ranges::find(kTypes, buffer.element_type());
+  if (found == std::end(kTypes)) return std::nullopt;
+  return static_cast<IndexType>(found - kTypes);
 }
 
 // Hands out a call frame's buffers in order.

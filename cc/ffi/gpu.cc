@@ -118,8 +118,8 @@ xf::Error Handle(State<T>* state, xf::RunId id, int32_t ordinal, void* stream, x
   }));
 }
 
-template <typename T, Status (*kBody)(T&, Visit&), xf::ExecutionStage kStage>
-void* Handler() {
+template <typename T, auto kHandle, xf::ExecutionStage kStage, xf::Traits... kTraits>
+void* Bound() {
   XLA_FFI_Handler* const handler = +[](XLA_FFI_CallFrame* frame) {
     static auto* const bound = xf::Ffi::Bind<kStage>()
                                    .template Ctx<xf::State<State<T>>>()
@@ -129,11 +129,16 @@ void* Handler() {
                                    .Attrs()
                                    .RemainingArgs()
                                    .RemainingRets()
-                                   .To(Handle<T, kBody>)
+                                   .To(kHandle, {kTraits...})
                                    .release();
     return bound->Call(frame);
   };
   return reinterpret_cast<void*>(handler);
+}
+
+template <typename T, Status (*kBody)(T&, Visit&), auto kStage = xf::ExecutionStage::kExecute>
+void* Handler() {
+  return Bound<T, Handle<T, kBody>, kStage>();
 }
 
 template <Role kRole>
@@ -156,8 +161,8 @@ Status Bind(GpuSite<kBinding>& site, Visit& visit) {
 
 // A command buffer replays this without the host, so it knows nothing of the run.
 template <Role kRole>
-xf::Error Capture(State<GpuSite<kRole>>* state, int32_t ordinal, void* stream, xf::Dictionary,
-                  xf::RemainingArgs operands, xf::RemainingRets results) {
+xf::Error Capture(State<GpuSite<kRole>>* state, xf::RunId, int32_t ordinal, void* stream,
+                  xf::Dictionary, xf::RemainingArgs operands, xf::RemainingRets results) {
   return ToError(Guarded([&]() -> Status {
     CallSite& site = *state->value;
     Request request = {.stream = stream};
@@ -201,24 +206,8 @@ XLA_FFI_DEFINE_HANDLER(kPrepare, Prepare,
 
 template <Role kRole>
 void* Capturer() {
-  XLA_FFI_Handler* const handler = +[](XLA_FFI_CallFrame* frame) {
-    static auto* const bound = xf::Ffi::Bind()
-                                   .template Ctx<xf::State<State<GpuSite<kRole>>>>()
-                                   .template Ctx<xf::DeviceOrdinal>()
-                                   .template Ctx<xf::PlatformStream<void*>>()
-                                   .Attrs()
-                                   .RemainingArgs()
-                                   .RemainingRets()
-                                   .To(Capture<kRole>, {xf::Traits::kCmdBufferCompatible})
-                                   .release();
-    return bound->Call(frame);
-  };
-  return reinterpret_cast<void*>(handler);
-}
-
-template <typename T, Status (*kBody)(T&, Visit&)>
-void* Executor() {
-  return Handler<T, kBody, xf::ExecutionStage::kExecute>();
+  return Bound<GpuSite<kRole>, Capture<kRole>, xf::ExecutionStage::kExecute,
+               xf::Traits::kCmdBufferCompatible>();
 }
 
 template <Role kRole, auto kMake>
@@ -235,22 +224,22 @@ Target SiteTarget(std::string name, void* execute) {
 
 std::vector<Target> GpuTargets() {
   Target judge = MakeTarget<gpu::Program, MakeProgram>("jaxcoll_judge_v1", "CUDA",
-                                                       Executor<gpu::Program, Judge>());
+                                                       Handler<gpu::Program, Judge>());
   judge.handlers["prepare"] = reinterpret_cast<void*>(kPrepare);
   judge.states.push_back({&State<OpenRun>::id, &State<OpenRun>::info});
   Target gate =
-      MakeTarget<gpu::Gate, MakeGpuGate>("jaxcoll_gate_v1", "CUDA", Executor<gpu::Gate, Pass>());
+      MakeTarget<gpu::Gate, MakeGpuGate>("jaxcoll_gate_v1", "CUDA", Handler<gpu::Gate, Pass>());
   gate.handlers["initialize"] = Handler<gpu::Gate, EnlistGate, xf::ExecutionStage::kInitialize>();
   return {
       SiteTarget<kHosted, MakeMeshSite<kHosted>>("jaxcoll_mesh_v1",
-                                                 Executor<GpuSite<kHosted>, CallOnMesh>()),
+                                                 Handler<GpuSite<kHosted>, CallOnMesh>()),
       SiteTarget<kBinding, MakeMeshSite<kBinding>>("jaxcoll_bind_v1",
-                                                   Executor<GpuSite<kBinding>, Bind>()),
+                                                   Handler<GpuSite<kBinding>, Bind>()),
       SiteTarget<kCaptured, MakeMeshSite<kCaptured>>("jaxcoll_captured_v1", Capturer<kCaptured>()),
       SiteTarget<kCapturedAloof, MakeMeshSite<kCapturedAloof>>("jaxcoll_captured_aloof_v1",
                                                                Capturer<kCapturedAloof>()),
       SiteTarget<kCommunicating, MakeCommunicatorSite>(
-          "jaxcoll_communicator_v1", Executor<GpuSite<kCommunicating>, CallOnCommunicator>()),
+          "jaxcoll_communicator_v1", Handler<GpuSite<kCommunicating>, CallOnCommunicator>()),
       judge,
       gate};
 }

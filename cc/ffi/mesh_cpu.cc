@@ -1,7 +1,6 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <climits>
 
 #include "control/mesh/meetings.h"
 #include "control/processes/secret.h"
@@ -103,8 +102,7 @@ Result<std::unique_ptr<MeshSite<true>>> MakeGate(Attributes& attributes) {
     site.call.size = std::ssize(site.partition->group(0).positions);
     program->AddGroup(group = {site.partition});
   }
-  std::span<const int64_t> partners;
-  if (attributes.Has("partners")) partners = attributes.Integers("partners");
+  const std::span<const int64_t> partners = attributes.Integers("partners");
   JAXCOLL_TRY(attributes.status());
   auto made = std::make_unique<MeshSite<true>>(std::move(site));
   made->program = std::move(program);

@@ -104,7 +104,7 @@ Result<int64_t> Communicator::Resync(int64_t step, std::string source) {
     while (true) {
       steps().BeginResync();
       const auto round = channel_.Post({{}, label, {step}});
-      if (!round.ok()) return {round.status(), /*usable=*/false};
+      if (!round.ok()) return Fatal(round.status());
       if (!(*round)->out_of_step.ok()) continue;
       for (const Proposal& theirs : (*round)->proposals) {
         for (const int64_t word : theirs.words) step = std::max(step, word);

@@ -65,7 +65,7 @@ Outcome Team::Call(const std::shared_ptr<const Label>& label, std::optional<Orig
     const Status thrown = Guarded([&] { return outcome = body(number), Status(); });
     if (!thrown.ok()) outcome = {thrown, /*usable=*/false};
   }
-  if (!outcome.usable) outcome.status = Fatal(where(), outcome.status);
+  if (!outcome.usable) outcome.status = EndIn(where(), outcome.status);
   if (!outcome.status.ok()) channel_.steps().FailCall();
   channel_.Finish();
   history_->End(number, outcome.status.ok() ? History::State::kDone : History::State::kFailed);
@@ -84,7 +84,7 @@ Status Team::End(const Status& failure) {
                              failure.ranks().empty() ? std::vector{rank()} : failure.ranks()));
 }
 
-Status Team::Fatal(std::string_view where, const Status& failure) {
+Status Team::EndIn(std::string_view where, const Status& failure) {
   const Status cause = End(failure);
   monitor_wakes_.notify_one();
   return cause.Within(
@@ -138,7 +138,7 @@ Status Team::WithQueue(const std::function<Status(Queue&, Peers&)>& body) {
     status = Guarded([&] { return body(*transport_->queue(), channel_); });
     channel_.Finish();
   }
-  return status.ok() ? status : Fatal("GPU work on " + options_.name, status);
+  return status.ok() ? status : EndIn("GPU work on " + options_.name, status);
 }
 
 Outcome Team::Await() {
@@ -176,7 +176,7 @@ Outcome Team::AwaitLocked() {
   bool done = false;
   SpinUntil([&] { return (done = over()) || Clock::now() > sleep_at; });
   while (!done && !over()) std::this_thread::sleep_for(100us);
-  if (!trouble.ok()) return {Fatal("GPU work on " + options_.name, trouble), /*usable=*/false};
+  if (!trouble.ok()) return {EndIn("GPU work on " + options_.name, trouble), /*usable=*/false};
   return {queue.TakeRefusal()};
 }
 

@@ -88,7 +88,7 @@ class Team {
 
  private:
   Status End(const Status& failure);
-  Status Fatal(std::string_view where, const Status& failure);
+  Status EndIn(std::string_view where, const Status& failure);
   Outcome AwaitLocked();
   void Monitor();
   // These two need `transport_mutex_`.

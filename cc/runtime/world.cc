@@ -172,7 +172,7 @@ Outcome World::TakePostponed(const std::shared_ptr<const Label>& label, const st
   }
   if (!own.usable) return own;
   const auto all = team_->Confer({{}, label, {}, own.status}, name);
-  if (!all.ok()) return {all.status(), /*usable=*/false};
+  if (!all.ok()) return Fatal(all.status());
   for (const Proposal& theirs : *all) {
     if (!theirs.refusal.ok()) return {theirs.refusal};
   }
@@ -191,7 +191,7 @@ Outcome World::Agree(const Claim& claim, const std::shared_ptr<const Label>& lab
   const auto where = [&] { return NameCall(name ? *name : team_->options().name, 0, *label); };
   while (true) {
     const Result<std::vector<Proposal>> all = team_->Confer(mine, name);
-    if (!all.ok()) return {all.status(), /*usable=*/false};
+    if (!all.ok()) return Fatal(all.status());
     const auto differs = [&](const Proposal& theirs) {
       return theirs.header != mine.header || theirs.words.size() != kWords;
     };

@@ -21,7 +21,7 @@ from jaxcoll._runtime import abridged
 
 # The format of Status::ToString.
 _FAILURE = re.compile(r"jaxcoll\.(\w+Error): (.*?) \[ranks at fault: (none|[-\d, ]+)\]", re.DOTALL)
-_ENDED = "The communicator has ended."  # From Team::Fatal.
+_ENDED = "The communicator has ended."  # From Team::EndIn.
 _KEPT_FAILURES = 64
 
 NEVER_SEEN = (

@@ -71,6 +71,7 @@ def locate_mpi() -> None:
 
     The cluster's own library, on LD_LIBRARY_PATH, comes before a wheel's or conda's.
     """
+    _core.choose_mpi_library(_config.variable("mpi_library") or "")
     folders = [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
     folders += [os.path.join(prefix, "lib") for prefix in (sys.prefix, site.getuserbase())]
     for key, name in _MPI_LIBRARIES.items():

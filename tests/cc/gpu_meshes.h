@@ -7,7 +7,7 @@
 #include "expect.h"
 #include "gpu_programs.h"
 #include "groups.h"
-#include "runtime/joiner.h"
+#include "runtime/world.h"
 
 namespace jaxcoll::testing {
 

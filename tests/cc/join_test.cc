@@ -7,7 +7,7 @@
 #include "calls.h"
 #include "control/processes/rendezvous.h"
 #include "control/processes/unique_id.h"
-#include "control/processes/wire.h"
+#include "core/wire.h"
 #include "expect.h"
 #include "groups.h"
 

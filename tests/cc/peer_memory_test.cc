@@ -4,7 +4,7 @@
 #include <csignal>
 #include <filesystem>
 
-#include "core/bytes.h"
+#include "core/wire.h"
 #include "expect.h"
 #include "fake_kernels.h"
 #include "gpu_programs.h"
@@ -43,7 +43,7 @@ struct Mapper {
 
   // What a kernel here reads at each peer's own `buffer`: its mark, or '-' if it has no window.
   void CheckSees(const std::byte* buffer, int64_t bytes, char mark) {
-    const auto addresses = ShareBytes(peers, reinterpret_cast<uintptr_t>(buffer));
+    const auto addresses = wire::Share(peers, reinterpret_cast<uintptr_t>(buffer));
     EXPECT_TRUE(IsOk(addresses));
     for (int peer = 0; peer < kRanks; ++peer) {
       if (peer == peers.rank()) continue;

@@ -1,4 +1,4 @@
-#include "control/processes/wire.h"
+#include "core/wire.h"
 
 #include <poll.h>
 #include <sys/socket.h>

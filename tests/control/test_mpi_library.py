@@ -10,6 +10,7 @@ from ctypes.util import find_library
 import pytest
 
 from jaxcoll import CollectiveError, _core
+from jaxcoll._runtime.setup import locate_mpi
 
 from .forks import run_each
 
@@ -45,6 +46,8 @@ def folder(tmp_path_factory):
 def first_error(folder, loaded):
     if loaded:
         ctypes.CDLL(folder / loaded)
+    locate_mpi()
+    _core.set_library_paths("MPICH", [])
     _core.set_library_paths("Open MPI", [str(folder / OPEN_MPI)])
     with pytest.raises(CollectiveError) as caught:
         _core.mpi_allgather(b"", 20)

@@ -1,6 +1,8 @@
 #include "control/processes/host_segment.h"
 
-#include "control/processes/wire.h"
+#include <cstring>
+
+#include "core/wire.h"
 
 namespace jaxcoll::processes {
 namespace {

@@ -3,8 +3,8 @@
 #include "control/interrupt.h"
 #include "control/processes/network.h"
 #include "control/processes/unique_id.h"
-#include "control/processes/wire.h"
 #include "core/log.h"
+#include "core/wire.h"
 
 namespace jaxcoll::processes {
 namespace {

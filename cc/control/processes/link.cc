@@ -2,7 +2,7 @@
 
 #include <sys/socket.h>
 
-#include "control/processes/wire.h"
+#include "core/wire.h"
 
 namespace jaxcoll::processes {
 namespace {

@@ -1,7 +1,7 @@
 #include "control/processes/member.h"
 
 #include "control/interrupt.h"
-#include "control/processes/wire.h"
+#include "core/wire.h"
 
 namespace jaxcoll::processes {
 namespace {

@@ -1,6 +1,6 @@
 #include "control/processes/notes.h"
 
-#include "control/processes/wire.h"
+#include "core/wire.h"
 
 namespace jaxcoll::processes {
 namespace {

@@ -3,8 +3,8 @@
 #include "control/processes/matching.h"
 #include "control/processes/proposals.h"
 #include "control/processes/survey.h"
-#include "control/processes/wire.h"
 #include "control/verdict.h"
+#include "core/wire.h"
 
 namespace jaxcoll::processes {
 namespace {
@@ -177,7 +177,7 @@ bool ProcessChannel::Read(const Bundle* bundle, bool with_labels, Round& round) 
 
 Outcome ProcessChannel::Deliver(const Request& request, Transport& transport, Status refusal) {
   const Call& call = *request.call;
-  if (Status cause = member_->Ended(); !cause.ok()) return {cause, /*usable=*/false};
+  if (Status cause = member_->Ended(); !cause.ok()) return Fatal(cause);
   if (refusal.ok()) refusal = transport.Offer(request);
   Matching matching(*member_, notes_, steps_, call, std::move(refusal));
   watchdog_.Enter(Phase::kMatching);
@@ -187,7 +187,7 @@ Outcome ProcessChannel::Deliver(const Request& request, Transport& transport, St
   };
   const Status waited = watchdog_.Wait([&] { return matching.Advance(); }, attend);
   cycles_.Finish();
-  if (!waited.ok()) return {waited, /*usable=*/false};
+  if (!waited.ok()) return Fatal(waited);
   watchdog_.Enter(Phase::kMoving);
 
   if (matching.astray()) steps_.GoAstray();
@@ -200,7 +200,7 @@ Outcome ProcessChannel::Deliver(const Request& request, Transport& transport, St
   }
   if (!plan.sends.empty() || !plan.recvs.empty()) {
     if (Status moved = transport.Run(request, plan, *this); !moved.ok()) {
-      return {moved, /*usable=*/false};
+      return Fatal(moved);
     }
   }
   if (const Status& clash = matching.clash(); !clash.ok()) {

@@ -3,38 +3,30 @@
 #include <algorithm>
 
 #include "control/processes/host_segment.h"
-#include "control/processes/wire.h"
+#include "core/wire.h"
 
 namespace jaxcoll::processes {
 
 void EncodeProposal(const Proposal& proposal, std::string& bytes) {
-  const Header& header = proposal.header;
   const Label& label = *proposal.label;
-  const auto& [lapses, origin, thread, position] = proposal.stamp;
   static const Aside none;
   const Aside& aside = proposal.aside ? *proposal.aside : none;
   bytes.clear();
-  wire::Writer{bytes}(header.layout, header.meaning, lapses, origin, thread, position,
-                      proposal.refusal, proposal.words, label.description, label.source,
-                      aside.thread, aside.lapse);
+  wire::Writer{bytes}(proposal.header, proposal.stamp, proposal.refusal, proposal.words,
+                      label.description, label.source, aside.thread, aside.lapse);
   if (bytes.size() <= kMaxProposalBytes) return;
   const Status refusal(
       Code::kUsage, Cat(Clip(label.description, 200), " has ", bytes.size(),
                         " bytes of counts or structure to show the other ranks, and the limit is ",
                         kMaxProposalBytes, ". Split it into several calls."));
-  bytes = wire::Encode(header.layout, header.meaning, lapses, origin, thread, position, refusal,
-                       std::vector<int64_t>(), Clip(label.description, 200),
-                       Clip(label.source, 200), Clip(aside.thread, 200), Clip(aside.lapse, 400));
+  bytes = wire::Encode(proposal.header, proposal.stamp, refusal, std::vector<int64_t>(),
+                       Clip(label.description, 200), Clip(label.source, 200),
+                       Clip(aside.thread, 200), Clip(aside.lapse, 400));
 }
 
 bool DecodeProposal(std::string_view bytes, bool with_label, Proposal& proposal) {
   wire::Reader read(bytes);
-  Header& header = proposal.header;
-  auto& [lapses, origin, thread, position] = proposal.stamp;
-  if (!read(header.layout, header.meaning, lapses, origin, thread, position, proposal.refusal,
-            proposal.words)) {
-    return false;
-  }
+  if (!read(proposal.header, proposal.stamp, proposal.refusal, proposal.words)) return false;
   proposal.label = nullptr;
   proposal.aside = nullptr;
   if (!with_label) return true;

@@ -5,7 +5,7 @@
 #include <set>
 
 #include "control/interrupt.h"
-#include "control/processes/wire.h"
+#include "core/wire.h"
 
 namespace jaxcoll::processes {
 namespace {
@@ -23,22 +23,6 @@ struct Choice {
   int64_t key = 0;
   auto fields() { return std::tie(joins, color, key); }
 };
-
-template <typename T>
-Result<std::vector<T>> ShareValues(ControlChannel& channel, const T& mine, Status refusal) {
-  JAXCOLL_ASSIGN(const std::vector<std::string> shared,
-                 channel.Share(wire::Encode(mine), std::move(refusal)));
-  std::vector<T> values;
-  for (const std::string& bytes : shared) {
-    const std::optional<T> value = wire::Decode<T>(bytes);
-    if (!value) {
-      const int rank = std::ssize(values);
-      return Status(Code::kFailed, Cat("split: rank ", rank, " sent a damaged message."), {rank});
-    }
-    values.push_back(*value);
-  }
-  return values;
-}
 
 // A new group's secret is derived, so that it never travels.
 Subgroup Assemble(const Member& member, const std::string& salt, std::vector<int> ranks,
@@ -171,7 +155,7 @@ Result<std::optional<Subgroup>> Split(ProcessChannel& channel, std::optional<int
   const Member& member = channel.member();
   const Roster& roster = member.roster();
   JAXCOLL_ASSIGN(const std::vector<Choice> choices,
-                 ShareValues(channel, Choice{color.has_value(), color.value_or(0), key}, {}));
+                 wire::Share(channel, Choice{color.has_value(), color.value_or(0), key}));
   std::vector<int> ranks;
   for (int rank = 0; rank < roster.size(); ++rank) {
     if (choices[rank].joins && choices[rank].color == color) ranks.push_back(rank);
@@ -184,7 +168,7 @@ Result<std::optional<Subgroup>> Split(ProcessChannel& channel, std::optional<int
   }
   Result<Socket> listener = color ? Socket::Listen(contact.address) : Socket();
   if (color && listener.ok()) contact.address = listener->address();
-  JAXCOLL_ASSIGN(const std::vector<Contact> all, ShareValues(channel, contact, listener.status()));
+  JAXCOLL_ASSIGN(const std::vector<Contact> all, wire::Share(channel, contact, listener.status()));
   if (!color) return std::optional<Subgroup>();
 
   std::vector<Contact> contacts;

@@ -6,7 +6,7 @@
 
 #include "control/processes/network.h"
 #include "control/processes/unique_id.h"
-#include "control/processes/wire.h"
+#include "core/wire.h"
 
 namespace jaxcoll::processes {
 namespace {

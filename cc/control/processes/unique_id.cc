@@ -1,7 +1,7 @@
 #include "control/processes/unique_id.h"
 
-#include "control/processes/wire.h"
 #include "core/shared_segment.h"
+#include "core/wire.h"
 
 namespace jaxcoll::processes {
 namespace {

@@ -18,8 +18,6 @@ constexpr processes::Duration kCallsGoFirst = 1s;
 
 struct Devices : std::map<World*, Device> {};
 
-Outcome EndsTheWorld(const Status& status) { return {status, /*usable=*/status.ok()}; }
-
 }  // namespace
 
 Team::Options WorldOptions() { return World::OptionsFor(/*gpu=*/false, NoTransport); }
@@ -33,7 +31,7 @@ void Device::Submit(int64_t run, Held waiter, std::function<Outcome()> step) {
   steps_.push_back([this, run, waiter = std::move(waiter), step = std::move(step)] {
     Outcome outcome;
     const Status thrown = Guarded([&] { return outcome = step(), Status(); });
-    if (!thrown.ok()) outcome = EndsTheWorld(thrown);
+    if (!thrown.ok()) outcome = Fatal(thrown);
     if (outcome.status.ok()) return waiter->Release({});
     const Status cause = FailRun(run, outcome.status);
     if (!outcome.usable) world_.End(cause);
@@ -96,13 +94,13 @@ Status Device::JoinGroups(const Program& program) {
 void Device::Begin(int64_t run, const Program& program, const Site& gate, RunTally*& tally,
                    std::span<const int64_t> partners, Held waiter) {
   Submit(run, std::move(waiter), [this, run, &program, &gate, &tally, partners] {
-    if (const Status opened = Open(run, program); !opened.ok()) return EndsTheWorld(opened);
+    if (const Status opened = Open(run, program); !opened.ok()) return Fatal(opened);
     const std::vector<GroupKey> groups = program.Groups();
     name_ = groups.size() == 1 ? groups[0].partition->NameOfWhole() : nullptr;
     bool young = false;
     const World::Claim claim = {program.fingerprint(), run, tally, young, partners};
     const Outcome agreed = world_.Agree(claim, gate.call.label, name_);
-    return agreed.status.ok() ? EndsTheWorld(JoinGroups(program)) : agreed;
+    return agreed.status.ok() ? Fatal(JoinGroups(program)) : agreed;
   });
 }
 
@@ -121,12 +119,12 @@ void Device::Meet(int64_t run, const GroupKey& group, const Site& gate, Role rol
     const std::string* name = group.partition ? nullptr : name_;
     Result<std::vector<Proposal>> all =
         team.Confer({gate.call.header, gate.call.label}, name, kCallsGoFirst);
-    if (!all.ok()) return EndsTheWorld(all.status());
+    if (!all.ok()) return Fatal(all.status());
     const Round round = {name ? *name : team.options().name, 0, std::move(*all)};
     const Status verdict = JudgeHeaders(round, /*one_program=*/true);
     std::lock_guard lock(mutex_);
     if (role == Role::kEnd) run_.reset();
-    return EndsTheWorld(verdict);
+    return Fatal(verdict);
   });
 }
 

@@ -2,8 +2,8 @@
 
 #include "control/mesh/meetings.h"
 #include "control/verdict.h"
-#include "core/bytes.h"
 #include "core/log.h"
+#include "core/wire.h"
 #include "cuda/gpu.h"
 #include "runtime/gpu/choice.h"
 #include "runtime/gpu/transport.h"
@@ -34,8 +34,6 @@ Status Unjudged() {
                 "of jaxcoll's functions.");
 }
 
-Outcome Fatal(const Status& status) { return {status, status.ok()}; }
-
 Status Mark(Team& team, void* stream, bool meets = false) {
   return team.WithQueue([&](Queue& queue, Peers&) { return queue.Mark(stream, meets); });
 }
@@ -49,7 +47,7 @@ Team::Options WorldOptions(const void* xla_memory, void* stream) {
         stream ? cuda::Gpu::OfStream(stream) : cuda::Gpu::OfAddress(xla_memory);
     const Result<Facts> facts = gpu.ok() ? FactsOf(**gpu, xla_memory) : gpu.status();
     JAXCOLL_ASSIGN(const std::vector<uint64_t> ids,
-                   ShareBytes(peers, facts.ok() ? facts->gpu : 0, facts.status()));
+                   wire::Share(peers, facts.value_or_default().gpu, facts.status()));
     (*gpu)->NoteSharing(std::ranges::count(ids, facts->gpu));
     return std::unique_ptr<Transport>();
   };

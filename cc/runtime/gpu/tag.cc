@@ -1,5 +1,6 @@
 #include "runtime/gpu/tag.h"
 
+#include <atomic>
 #include <deque>
 #include <map>
 

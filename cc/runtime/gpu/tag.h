@@ -1,7 +1,6 @@
 // The number by which kernels name a call site, and the way back from it. Any thread.
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <memory>
 

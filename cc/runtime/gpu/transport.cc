@@ -3,10 +3,9 @@
 #include <bit>
 #include <chrono>
 
-#include "control/processes/wire.h"
-#include "core/bytes.h"
 #include "core/log.h"
 #include "core/text.h"
+#include "core/wire.h"
 #include "runtime/gpu/choice.h"
 #include "runtime/gpu/tag.h"
 
@@ -21,18 +20,6 @@ int64_t MessageBytes(const Call& call) {
   int64_t bytes = 0;
   for (const Leaf& leaf : call.leaves) bytes += std::max(leaf.input_bytes, leaf.output_bytes);
   return bytes;
-}
-
-Result<std::vector<Facts>> ShareFacts(Peers& peers, const Result<Facts>& mine) {
-  JAXCOLL_ASSIGN(const std::vector<std::string> shared,
-                 peers.Share(mine.ok() ? processes::wire::Encode(*mine) : "", mine.status()));
-  std::vector<Facts> all;
-  for (const std::string& bytes : shared) {
-    const std::optional<Facts> facts = processes::wire::Decode<Facts>(bytes);
-    if (!facts) return Status(Code::kFailed, "a rank's set-up message arrived damaged.");
-    all.push_back(*facts);
-  }
-  return all;
 }
 
 bool SpansHosts(std::span<const Facts> facts) {
@@ -74,7 +61,9 @@ Status GpuTransport::Open(Peers& peers, History& history, const Options& options
     }
     return FactsOf(*gpu, options.xla_memory);
   };
-  JAXCOLL_ASSIGN(const std::vector<Facts> facts, ShareFacts(peers, begin()));
+  const Result<Facts> mine = begin();
+  JAXCOLL_ASSIGN(const std::vector<Facts> facts,
+                 wire::Share(peers, mine.value_or_default(), mine.status()));
   const cuda::ScopedContext scope(local_->gpu().context());
   local_->gpu().NoteSharing(Sharing(facts));
   nccl_options_ = {.crowded = options.crowded,
@@ -138,7 +127,7 @@ Result<double> GpuTransport::Time(Transport& transport, const Request& request, 
   JAXCOLL_TRY(peers.Share({}).status());
   JAXCOLL_CUDA(StreamSynchronize, request.stream);
   const std::chrono::duration<double, std::micro> mine = std::chrono::steady_clock::now() - start;
-  JAXCOLL_ASSIGN(const std::vector<double> times, ShareBytes(peers, mine.count()));
+  JAXCOLL_ASSIGN(const std::vector<double> times, wire::Share(peers, mine.count()));
   return std::ranges::max(times) / kTimedRuns;
 }
 

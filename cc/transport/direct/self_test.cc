@@ -1,8 +1,7 @@
 #include "transport/direct/self_test.h"
 
 #include <chrono>
-
-#include "core/spin.h"
+#include <thread>
 
 namespace jaxcoll::direct {
 namespace {

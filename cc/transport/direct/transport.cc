@@ -3,7 +3,6 @@
 #include <atomic>
 #include <thread>
 
-#include "core/traffic.h"
 #include "transport/direct/self_test.h"
 
 namespace jaxcoll::direct {

@@ -11,6 +11,7 @@
 #include <mutex>
 #include <optional>
 
+#include "core/immortal.h"
 #include "core/text.h"
 
 namespace jaxcoll::mpi {
@@ -22,6 +23,10 @@ static_assert(std::endian::native == std::endian::little);
 constexpr char kMark[] = "PMPI_Init_thread";
 // Open MPI's plug-ins look their symbols up in the global scope.
 constexpr bool kGlobalSymbols = true;
+
+struct Chosen {
+  std::string file;
+};
 
 bool IsSet(const char* variable) { return std::getenv(variable) != nullptr; }
 
@@ -90,8 +95,8 @@ Result<Library> OpenForLauncher() {
 
 Result<Library> OpenLibrary() {
   const std::optional<std::string> loaded = LoadedFile();
-  const char* const chosen = std::getenv("JAXCOLL_MPI_LIBRARY");
-  if (chosen && *chosen) return OpenChosen(chosen, loaded);
+  if (const std::string chosen = Locked<Chosen>()->file; !chosen.empty())
+    return OpenChosen(chosen, loaded);
   return loaded ? OpenFile(*loaded) : OpenForLauncher();
 }
 
@@ -140,6 +145,8 @@ bool Api::finalized() const {
   Finalized(&flag);
   return flag;
 }
+
+void ChooseLibrary(std::string file) { Locked<Chosen>()->file = std::move(file); }
 
 Result<const Api*> LoadApi() {
   static std::mutex mutex;

@@ -56,8 +56,11 @@ struct Api {
   bool finalized() const;
 };
 
-// The library that JAXCOLL_MPI_LIBRARY names; else the one that the process has loaded, as mpi4py
-// does; else the launcher's kind, from SetLibraryPaths under the keys "MPICH" and "Open MPI".
+// From JAXCOLL_MPI_LIBRARY. Empty for none.
+void ChooseLibrary(std::string file);
+
+// The library that has been chosen; else the one that the process has loaded, as mpi4py does;
+// else the launcher's kind, from SetLibraryPaths under the keys "MPICH" and "Open MPI".
 Result<const Api*> LoadApi();
 
 // Whether the environment is one that an MPI launcher makes.

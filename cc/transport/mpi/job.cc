@@ -4,7 +4,6 @@
 
 #include <atomic>
 #include <cstdlib>
-#include <cstring>
 #include <future>
 #include <map>
 #include <mutex>
@@ -12,6 +11,7 @@
 #include <thread>
 
 #include "core/text.h"
+#include "core/wire.h"
 
 namespace jaxcoll::mpi {
 namespace {
@@ -132,14 +132,11 @@ Result<Place> FindPlace(const Api& api, const Health& health) {
 }
 
 Result<std::vector<Place>> SharePlaces(const Result<Place>& mine, Peers& peers) {
-  const Place own = mine.ok() ? *mine : Place{};
-  JAXCOLL_ASSIGN(const std::vector<std::string> cards,
-                 peers.Share({reinterpret_cast<const char*>(&own), sizeof(own)}, mine.status()));
-  std::vector<Place> places(cards.size());
+  JAXCOLL_ASSIGN(const std::vector<Place> places,
+                 wire::Share(peers, mine.value_or_default(), mine.status()));
   std::map<int, int> holders;
   for (int rank = 0; rank < peers.size(); ++rank) {
-    Place& place = places[rank];
-    if (cards[rank].size() == sizeof(place)) std::memcpy(&place, cards[rank].data(), sizeof(place));
+    const Place& place = places[rank];
     const auto [holder, added] = holders.try_emplace(place.rank, rank);
     if (added && place.size == places[0].size && place.rank >= 0 && place.rank < place.size)
       continue;

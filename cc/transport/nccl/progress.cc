@@ -1,6 +1,7 @@
 #include "transport/nccl/progress.h"
 
 #include <algorithm>
+#include <condition_variable>
 
 namespace jaxcoll::nccl {
 

@@ -6,8 +6,8 @@
 #include <array>
 #include <cstring>
 
-#include "core/bytes.h"
 #include "core/text.h"
+#include "core/wire.h"
 
 namespace jaxcoll::direct {
 namespace {
@@ -72,7 +72,7 @@ Result<HandleSockets> HandleSockets::Connect(Peers& peers) {
   const Descriptor listener = OpenSocket();
   Door mine;
   Status status = Listen(listener, mine);
-  JAXCOLL_ASSIGN(const std::vector<Door> doors, ShareBytes(peers, mine, status));
+  JAXCOLL_ASSIGN(const std::vector<Door> doors, wire::Share(peers, mine, status));
   for (int peer = 0; peer < rank && status.ok(); ++peer) {
     status = Dial(made.sockets_[peer] = OpenSocket(), doors[peer], rank);
   }

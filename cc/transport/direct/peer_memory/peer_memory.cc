@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "core/bytes.h"
 #include "core/text.h"
+#include "core/wire.h"
 
 namespace jaxcoll::direct {
 
@@ -46,7 +46,7 @@ Result<std::unique_ptr<PeerMemory>> PeerMemory::Create(Peers& peers, cuda::Gpu& 
   made->peers_.resize(peers.size());
   Status status = Keep(Allocation::Create(gpu, sizeof(Mailbox)), made->peers_[rank].mailbox);
   const Card mine = {getpid(), &gpu, xla_memory, reinterpret_cast<uintptr_t>(made->mailbox(rank))};
-  JAXCOLL_ASSIGN(const std::vector<Card> cards, ShareBytes(peers, mine, status));
+  JAXCOLL_ASSIGN(const std::vector<Card> cards, wire::Share(peers, mine, status));
   JAXCOLL_ASSIGN(made->sockets_, HandleSockets::Connect(peers));
 
   status = made->SendMailbox(cards);

@@ -1,8 +1,7 @@
 // Values as bytes. A struct takes part by listing its members in `fields()`, and an enum by naming
-// its `kLast` value. Pure functions, for any thread.
+// its `kLast` value. A plain struct that lists none goes as it lies in memory. For any thread.
 #pragma once
 
-#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -13,9 +12,9 @@
 #include <type_traits>
 #include <vector>
 
-#include "core/status.h"
+#include "core/peers.h"
 
-namespace jaxcoll::processes::wire {
+namespace jaxcoll::wire {
 
 static_assert(std::endian::native == std::endian::little);
 
@@ -23,7 +22,8 @@ template <typename T>
 concept Struct = requires(T value) { value.fields(); };
 
 template <typename T>
-concept Number = std::is_integral_v<T> && !std::is_same_v<T, bool>;
+concept Plain = !Struct<T> && !std::is_same_v<T, bool> && std::is_trivially_copyable_v<T> &&
+                (std::is_arithmetic_v<T> || std::is_aggregate_v<T>);
 
 class Writer {
  public:
@@ -39,17 +39,14 @@ class Writer {
     if (bytes) bytes_.append(static_cast<const char*>(data), bytes);
   }
 
-  void Put(Number auto value) { Raw(&value, sizeof value); }
+  void Put(const Plain auto& value) { Raw(&value, sizeof value); }
   void Put(bool value) { Put<uint8_t>(value); }
   template <typename Enum>
     requires std::is_enum_v<Enum>
   void Put(Enum value) {
     Put(static_cast<uint8_t>(value));
   }
-  template <size_t N>
-  void Put(const std::array<uint8_t, N>& bytes) {
-    Raw(bytes.data(), N);
-  }
+
   void Put(const std::string& text) {
     Put<uint32_t>(text.size());
     Raw(text.data(), text.size());
@@ -57,7 +54,7 @@ class Writer {
   template <typename T>
   void Put(const std::vector<T>& items) {
     Put<uint32_t>(items.size());
-    if constexpr (Number<T>) {
+    if constexpr (Plain<T>) {
       Raw(items.data(), items.size() * sizeof(T));
     } else {
       for (const T& item : items) Put(item);
@@ -102,29 +99,26 @@ class Reader {
     return true;
   }
   template <typename Sequence>
-  bool Numbers(Sequence& items) {
+  bool Plains(Sequence& items) {
     uint32_t count;
     if (!Get(count) || count > rest_.size() / sizeof items[0]) return false;
     items.resize(count);
     return Raw(items.data(), count * sizeof items[0]);
   }
 
-  bool Get(Number auto& value) { return Raw(&value, sizeof value); }
+  bool Get(Plain auto& value) { return Raw(&value, sizeof value); }
   bool Get(bool& value) { return Choice(value, true); }
   template <typename Enum>
     requires std::is_enum_v<Enum>
   bool Get(Enum& value) {
     return Choice(value, Enum::kLast);
   }
-  template <size_t N>
-  bool Get(std::array<uint8_t, N>& bytes) {
-    return Raw(bytes.data(), N);
-  }
-  bool Get(std::string& text) { return Numbers(text); }
+
+  bool Get(std::string& text) { return Plains(text); }
   template <typename T>
   bool Get(std::vector<T>& items) {
-    if constexpr (Number<T>) {
-      return Numbers(items);
+    if constexpr (Plain<T>) {
+      return Plains(items);
     } else {
       uint32_t count;
       if (!Get(count)) return false;
@@ -166,4 +160,18 @@ std::optional<T> Decode(std::string_view bytes) {
   return value;
 }
 
-}  // namespace jaxcoll::processes::wire
+// As Peers::Share, for a value.
+template <typename T>
+Result<std::vector<T>> Share(Peers& peers, const T& mine, Status status = {}) {
+  JAXCOLL_ASSIGN(const std::vector<std::string> all, peers.Share(Encode(mine), std::move(status)));
+  std::vector<T> values;
+  for (const std::string& bytes : all) {
+    const int rank = std::ssize(values);
+    const std::optional<T> value = Decode<T>(bytes);
+    if (!value) return Status(Code::kFailed, "a rank's set-up message arrived damaged.", {rank});
+    values.push_back(*value);
+  }
+  return values;
+}
+
+}  // namespace jaxcoll::wire
