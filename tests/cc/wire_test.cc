@@ -124,10 +124,10 @@ TEST(WireTest, NoMutatedIdIsAccepted) {
 }
 
 TEST(WireTest, ABundleOfRanksThatAgreeDoesNotGrow) {
-  Bundler few, many;
-  few.Add(0, "same");
-  for (int rank = 999; rank >= 0; --rank) many.Add(rank, "same");
-  EXPECT_EQ(EncodeFrame(many.Finish()).size(), EncodeFrame(few.Finish()).size());
+  const std::vector<Variant> few = {{{0, 1}, "same"}};
+  std::vector<Variant> many;
+  for (int rank = 999; rank >= 0; --rank) many.push_back({{rank, rank + 1}, "same"});
+  EXPECT_EQ(EncodeFrame(Merge(many)).size(), EncodeFrame(Merge(few)).size());
 }
 
 Socket AcceptOne(const Socket& listener) {

@@ -140,15 +140,16 @@ Result<Bundle> ProcessChannel::Gather(const Proposal& mine) {
     return std::move(*bundle);
   };
 
-  Bundler bundler;
+  std::vector<Variant> variants;
   for (int rank : roster.locals()) {
-    bundler.Add(rank, host_segment.rank_slot(roster.place(rank)).proposal(rounds_).Read());
+    const auto& letter = host_segment.rank_slot(roster.place(rank)).proposal(rounds_);
+    variants.push_back({{rank, rank + 1}, std::string(letter.Read())});
   }
   for (int child : roster.children()) {
-    JAXCOLL_ASSIGN(const Bundle theirs, receive(child));
-    bundler.Add(theirs);
+    JAXCOLL_ASSIGN(Bundle theirs, receive(child));
+    std::ranges::move(theirs.variants, std::back_inserter(variants));
   }
-  Bundle bundle = bundler.Finish();
+  Bundle bundle = Merge(variants);
   if (const int64_t bytes = wire::Encode(bundle).size(); bytes >= kMaxFrameBytes) {
     return member_->End(Status(
         Code::kUsage, Cat("the ranks' counts come to ", bytes, " bytes, and the limit is ",

@@ -1,6 +1,7 @@
 #include "control/processes/proposals.h"
 
 #include <algorithm>
+#include <map>
 
 #include "control/processes/host_segment.h"
 #include "core/wire.h"
@@ -38,22 +39,14 @@ bool DecodeProposal(std::string_view bytes, bool with_label, Proposal& proposal)
   return true;
 }
 
-void Bundler::Add(int rank, std::string_view proposal) {
-  runs_[std::string(proposal)].emplace_back(rank, rank + 1);
-}
-
-void Bundler::Add(const Bundle& bundle) {
-  for (const Variant& variant : bundle.variants) {
-    auto& runs = runs_[variant.proposal];
-    for (size_t i = 0; i + 1 < variant.runs.size(); i += 2) {
-      runs.emplace_back(variant.runs[i], variant.runs[i + 1]);
-    }
+Bundle Merge(std::span<const Variant> variants) {
+  std::map<std::string_view, std::vector<std::pair<int, int>>> by_proposal;
+  for (const auto& [runs, proposal] : variants) {
+    for (size_t i = 0; i + 1 < runs.size(); i += 2)
+      by_proposal[proposal].emplace_back(runs[i], runs[i + 1]);
   }
-}
-
-Bundle Bundler::Finish() const {
   Bundle bundle;
-  for (auto [proposal, runs] : runs_) {
+  for (auto& [proposal, runs] : by_proposal) {
     std::ranges::sort(runs);
     std::vector<int> joined;
     for (const auto& [first, end] : runs) {
@@ -63,7 +56,7 @@ Bundle Bundler::Finish() const {
         joined.insert(joined.end(), {first, end});
       }
     }
-    bundle.variants.push_back({std::move(joined), proposal});
+    bundle.variants.push_back({std::move(joined), std::string(proposal)});
   }
   return bundle;
 }

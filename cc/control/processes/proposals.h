@@ -1,11 +1,9 @@
 // Proposals as bytes, alone and in bundles. Pure functions, for any thread.
 #pragma once
 
-#include <map>
 #include <span>
 #include <string>
 #include <string_view>
-#include <vector>
 
 #include "control/control_channel.h"
 #include "control/processes/frames.h"
@@ -20,15 +18,7 @@ void EncodeProposal(const Proposal& proposal, std::string& bytes);
 
 // Ranks with equal proposals share one entry, so a bundle of ranks that agree does not grow with
 // their number.
-class Bundler {
- public:
-  void Add(int rank, std::string_view proposal);
-  void Add(const Bundle& bundle);
-  Bundle Finish() const;
-
- private:
-  std::map<std::string, std::vector<std::pair<int, int>>, std::less<>> runs_;
-};
+Bundle Merge(std::span<const Variant> variants);
 
 // False unless the bundle holds exactly one proposal for each rank.
 [[nodiscard]] bool Unbundle(const Bundle& bundle, bool with_labels, std::span<Proposal> proposals);
