@@ -3,6 +3,7 @@
 #include <bit>
 #include <chrono>
 
+#include "core/immortal.h"
 #include "core/log.h"
 #include "core/text.h"
 #include "core/wire.h"
@@ -27,15 +28,12 @@ bool SpansHosts(std::span<const Facts> facts) {
                              [&](const Facts& one) { return HostOf(one) != HostOf(facts[0]); });
 }
 
-uint64_t TagOfTheEnd() {
-  static const uint64_t value = [] {
+struct TagOfTheEnd : Tag {
+  TagOfTheEnd() : Tag("the end") {
     const auto label = std::make_shared<const Label>(Label{"the end of the program", "jaxcoll"});
-    const Tag& tag = *std::make_unique<Tag>("the end").release();  // Immortal.
-    tag.Claim(std::make_shared<const Call>(Call{.label = label}));
-    return tag.value();
-  }();
-  return value;
-}
+    Claim(std::make_shared<const Call>(Call{.label = label}));
+  }
+};
 
 }  // namespace
 
@@ -227,7 +225,7 @@ Status GpuTransport::Mark(void* stream, bool meets) {
     constexpr int64_t kNotLogged = -1;
     JAXCOLL_TRY(direct_->Launch({.call = &nothing,
                                  .stream = stream,
-                                 .tag = TagOfTheEnd(),
+                                 .tag = Immortal<TagOfTheEnd>().value(),
                                  .entry = kNotLogged,
                                  .on_mesh = true}));
   }
