@@ -97,6 +97,7 @@ def short_and_long(calls):
     return pytest.mark.parametrize("calls", [500, pytest.param(calls, marks=pytest.mark.slow)])
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("command_buffers", ["off", "auto"])
 @short_and_long(500_000)
 def test_every_result_is_right_in_one_process(mesh, command_buffers, calls):
