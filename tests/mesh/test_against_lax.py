@@ -76,7 +76,8 @@ class Outcome:
 def run(function, x):
     compiled = jax.jit(function).lower(x).compile()
     gathers = len(re.findall(r" all-gather(?:-start)?\(", compiled.as_text()))
-    return Outcome(compiled(x), compiled.memory_analysis().temp_size_in_bytes, gathers)
+    value = compiled(x).block_until_ready()  # So that a stall's stack shows whose program it is.
+    return Outcome(value, compiled.memory_analysis().temp_size_in_bytes, gathers)
 
 
 def grid(mesh, kind, shape=(2, 2), names=("own", "other")):
@@ -121,7 +122,9 @@ def test_a_random_program_loses_nothing(mesh, seed):
 
     with jax.set_mesh(grid(mesh, kind, shape, names)):
         x = operand((n, *SHAPE), spec)
-        theirs, mine = (run(over_own(TRANSFORMS[transform](op)), x) for op in ops)
+        with_lax, with_jaxcoll = (over_own(TRANSFORMS[transform](op)) for op in ops)
+        theirs = run(with_lax, x)
+        mine = run(with_jaxcoll, x)
     np.testing.assert_allclose(mine.value, theirs.value, rtol=1e-6)
     assert mine.value.sharding.is_equivalent_to(theirs.value.sharding, mine.value.ndim)
     assert mine.gathers <= theirs.gathers
