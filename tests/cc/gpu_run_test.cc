@@ -318,15 +318,21 @@ TEST(GpuRunTest, ARankThatMakesTooFewCallsIsFoundByItsKernels) {
 
 TEST(GpuRunTest, RanksThatWaitInDifferentGroupsRaiseBeforeTheTimeout) {
   OnEachMesh([](Mesh& mesh) {
-    Program program(mesh, {Order::kOpen},
-                    {{Allreduce(2), Rows()}, {Allreduce(2, 4, "a.py:2"), Columns()}});
-    program.WarmUp();
-    // Rank 0 waits for 1, which waits for 3, which waits for 2, which waits for 0.
-    OnThreads(kDevices, [&](int rank) {
-      EXPECT_TRUE(Fails(program.Open(rank).Call(rank == 1 || rank == 2), kMismatch,
-                        "wait at different calls"));
-    });
-    program.CheckWorks();
+    // From one line, as in a helper that is given the axis, the two calls read alike.
+    for (const char* source : {"a.py:2", "a.py:1"}) {
+      Program program(mesh, {Order::kOpen},
+                      {{Allreduce(2), Rows()}, {Allreduce(2, 4, source), Columns()}});
+      program.WarmUp();
+      // Rank 0 waits for 1, which waits for 3, which waits for 2, which waits for 0.
+      OnThreads(kDevices, [&](int rank) {
+        const Status status = program.Open(rank).Call(rank == 1 || rank == 2);
+        EXPECT_TRUE(Fails(status, kMismatch, "wait at different calls"));
+        for (const Partition* groups : {Rows(), Columns()}) {
+          EXPECT_TRUE(Fails(status, kMismatch, " on " + groups->group(0).name));
+        }
+      });
+      program.CheckWorks();
+    }
   });
 }
 

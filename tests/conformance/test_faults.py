@@ -200,3 +200,21 @@ def test_one_rank_differs_in_dtype_for(ranks, op):
 
 def test_call_after_a_mismatch_in_a_large_program_works(ranks):
     mismatch(ranks, *(made(Call("allreduce", (1 << 20, rows))) for rows in (1, 2)))
+
+
+def test_one_rank_calls_another_group_from_the_same_line(ranks):
+    if ranks.kind != "mesh":
+        pytest.skip("only a mesh has axis_index_groups")
+    members = list(range(ranks.size))
+
+    def function(group, x, odd):
+        def over(order):
+            return lambda x: jaxcoll.alltoall(x, group, 0, 0, axis_index_groups=[order])
+
+        return jax.lax.cond(odd, over(members[::-1]), over(members), x)
+
+    x = np.ones((ranks.size, ranks.size), np.float32)
+    error = ranks.fail(jaxcoll.MismatchError, function, x, np.arange(ranks.size) == 1)
+    assert "wait at different calls" in str(error)
+    assert ranks.size == 2 or error.ranks == (1,)
+    np.testing.assert_array_equal(ranks.run(function, x, np.ones(ranks.size, bool)), x)

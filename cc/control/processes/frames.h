@@ -18,7 +18,7 @@ namespace jaxcoll::processes {
 // Raise it with any change to these structs, to the host segment's layout or to a transport's
 // protocol. Failure and Application never change, so that ranks of any two versions get a clear
 // error.
-constexpr int kProtocolVersion = 5;
+constexpr int kProtocolVersion = 6;
 
 // Why a join failed or a group ended.
 struct Failure {
@@ -147,10 +147,12 @@ struct RankState {
   Phase phase = Phase::kIdle;
   int64_t rounds = -1;              // That it has posted, or -1 if nothing is known of it.
   int64_t calls = 0;                // Negative in a wait that is no numbered call.
+  int64_t split = 0;                // In a mesh's world: see Standstill.
   std::string description, source;  // Of its last call.
   std::vector<int> awaits;          // kMatching: some of the peers that it waits for.
   auto fields() {
-    return std::tie(rank, responds, departure, phase, rounds, calls, description, source, awaits);
+    return std::tie(rank, responds, departure, phase, rounds, calls, split, description, source,
+                    awaits);
   }
 };
 

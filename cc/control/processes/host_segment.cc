@@ -34,6 +34,7 @@ void Activity::Describe(RankState& state) const {
   state.responds = Clock::now() - beat_.load() < kLongestBetweenBeats;
   state.phase = phase_.load();
   state.calls = calls_.load();
+  state.split = split_.load();
   for (const std::atomic<int>& peer : awaited_) {
     if (const int rank = peer.load() - 1; rank >= 0) state.awaits.push_back(rank);
   }

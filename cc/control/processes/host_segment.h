@@ -43,6 +43,7 @@ class alignas(64) Activity {
  public:
   // These are for the thread that runs the rank's call.
   void SetCall(int64_t number) { calls_.store(number, std::memory_order_relaxed); }
+  void SetSplit(int64_t split) { split_.store(split, std::memory_order_relaxed); }
   void SetLabel(std::string_view description, std::string_view source);
   void SetPhase(Phase phase) { phase_.store(phase, std::memory_order_relaxed); }
   void SetAwaited(const std::vector<int>& peers);
@@ -54,7 +55,7 @@ class alignas(64) Activity {
 
  private:
   std::atomic<Clock::time_point> beat_;
-  std::atomic<int64_t> calls_;
+  std::atomic<int64_t> calls_, split_;
   std::atomic<Phase> phase_;
   std::array<std::atomic<int>, 8> awaited_;  // Ranks plus one.
   std::atomic<uint64_t> label_version_;      // Odd while the label changes.

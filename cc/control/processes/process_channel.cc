@@ -24,6 +24,7 @@ ProcessChannel::ProcessChannel(std::unique_ptr<Member> member, std::string group
     : member_(std::move(member)),
       group_(std::move(group)),
       world_(world),
+      split_(world ? world->rounds_ : 0),
       watchdog_(*member_, group_, drives_gpu),
       notes_(*member_),
       cycles_(*member_, notes_) {}
@@ -58,13 +59,24 @@ std::vector<int> ProcessChannel::WayToAbsent() const {
   return peers;
 }
 
+void ProcessChannel::ShowWait(const ProcessChannel& group, const Label& label) {
+  const std::string call = Cat(Clip(label.description, 160), " on ", group.group_);
+  Begin(kUnnumbered - ++waits_, std::make_shared<const Label>(Label{call, label.source}));
+  member_->rank_slot().activity.SetSplit(group.split_);
+  watchdog_.Enter(Phase::kMatching);
+}
+
+void ProcessChannel::EndShownWait() {
+  Finish();
+  member_->rank_slot().activity.SetSplit(0);
+}
+
 template <typename Ready>
 Status ProcessChannel::Wait(const Proposal& mine, Ready ready) {
   std::optional<Standstill> standstill;
   const Status waited = watchdog_.Wait(ready, [&]() -> Status {
     if (world_ && !standstill) {
-      world_->Begin(kUnnumbered - ++world_->waits_, mine.label);
-      world_->watchdog_.Enter(Phase::kMatching);
+      world_->ShowWait(*this, *mine.label);
       standstill.emplace(world_->member());
     }
     if (world_) JAXCOLL_TRY(standstill->Check());
@@ -76,7 +88,7 @@ Status ProcessChannel::Wait(const Proposal& mine, Ready ready) {
                                                   : Status();
   });
   cycles_.Finish();
-  if (standstill) world_->Finish();
+  if (standstill) world_->EndShownWait();
   return waited;
 }
 

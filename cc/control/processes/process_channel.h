@@ -52,6 +52,8 @@ class ProcessChannel final : public ControlChannel {
   Outcome Deliver(const Request& request, Transport& transport, Status refusal = {});
 
  private:
+  void ShowWait(const ProcessChannel& group, const Label& label);
+  void EndShownWait();
   template <typename Ready>
   Status Wait(const Proposal& mine, Ready ready);
   Cycles::Wait Describe(const Label& label, bool any_thread, int64_t round,
@@ -63,6 +65,7 @@ class ProcessChannel final : public ControlChannel {
   const std::unique_ptr<Member> member_;
   const std::string group_;
   ProcessChannel* const world_;
+  const int64_t split_;  // The world's rounds when it made this group and its siblings.
   Watchdog watchdog_;
   Notes notes_;
   Steps steps_;

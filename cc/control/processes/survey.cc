@@ -102,18 +102,21 @@ Status Standstill::Check() {
     return Clock::now() - *ended_at_ < kTimeForNewsToSpread ? Status() : cause;
   }
   if (Clock::now() < due_) return {};
-  std::vector<std::pair<int64_t, int64_t>> now;
-  std::vector<std::string> texts;
+  std::vector<std::array<int64_t, 3>> now;
+  std::vector<std::string> splits, texts;
   for (const RankState& state : Survey(world_)) {
     if (!state.responds || state.phase == Phase::kIdle || state.phase == Phase::kMoving) continue;
-    now.emplace_back(state.rounds, state.calls);
+    now.push_back({state.rounds, state.calls, state.split});
+    splits.push_back(Cat(state.split));
     texts.push_back(Cat("waits at ", state.description, " (", state.source, ")"));
   }
   period_ = std::min<Duration>(2 * period_, 20s);
   due_ = Clock::now() + period_;
   const bool stands = std::ssize(now) == world_.roster().size() && now == seen_;
   seen_ = std::move(now);
-  return stands && !OddRanks(texts).empty() ? AtDifferentCalls("on the mesh", texts) : Status();
+  const std::vector<int> odd = stands ? OddRanks(splits) : std::vector<int>();
+  if (odd.empty()) return {};
+  return Status(Code::kMismatch, AtDifferentCalls("on the mesh", texts).message(), odd);
 }
 
 std::string ListLastCalls(std::span<const RankState> states) {

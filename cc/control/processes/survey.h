@@ -1,6 +1,7 @@
 // Finds out who keeps a rank waiting.
 #pragma once
 
+#include <array>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,8 +17,9 @@ std::vector<RankState> Survey(Member& member);
 // The ranks that `waiter` waits for in the end: not those that are themselves kept waiting.
 std::vector<int> FindCulprits(std::span<const RankState> states, int waiter);
 
-// Finds that all ranks of a mesh wait, in its world or in its groups, and not for the same thing.
-// A rank that waits in a group shows that in the world as kMatching, under a new number each time.
+// Finds that all ranks of a mesh wait, and not all in its world or in the groups of one split.
+// Their calls prove nothing: those of different groups may read alike. A rank that waits in a group
+// shows that in the world as kMatching, with the group's split, and under a new number each time.
 class Standstill {
  public:
   explicit Standstill(Member& world);
@@ -31,7 +33,7 @@ class Standstill {
   Duration period_;
   Clock::time_point due_;
   std::optional<Clock::time_point> ended_at_;
-  std::vector<std::pair<int64_t, int64_t>> seen_;  // Each rank's rounds and number.
+  std::vector<std::array<int64_t, 3>> seen_;  // Each rank's rounds, number and split.
 };
 
 // Each rank's last call, as ListByRank gives it.
