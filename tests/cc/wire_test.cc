@@ -74,7 +74,7 @@ std::vector<Frame> OneOfEachFrame() {
           Note{Note::Kind::kOffer, true, {1, "a"}, {3, "b"}, "call", status},
           Probe{1, 2, 3, {0, 1}, {"a", "b"}},
           Question{},
-          Answer{{{1, true, Departure::kNone, Phase::kMatching, 3, 4, "op", "a.py:1", {0}}}},
+          Answer{{{1, true, Departure::kNone, Phase::kMatching, 3, 4, 5, "op", "a.py:1", {0}}}},
           Vote{contact, true},
           Decision{{}, {0}, {contact}},
           Chase{1, 2, 3, 4, "thread", true, false, {"a", "b"}}};
