@@ -10,7 +10,8 @@ import pytest
 
 import jaxcoll
 
-from .common import AXIS, RANK_2, X, dawdle, exchanges, late_by, settle, sharded
+from .common import AXIS, RANK_2, X, exchanges, settle, sharded
+from .lateness import dawdle, late_by, nap
 
 pytestmark = [pytest.mark.gpu, pytest.mark.devices(4)]
 
@@ -34,6 +35,15 @@ def test_ranks_that_ran_ahead_name_the_one_that_is_late(mesh, transport, command
         assert caught.value.ranks == (2,)
         with jaxcoll.typed_errors():
             np.testing.assert_array_equal(run(X, ON_TIME), X.transpose(1, 0, 2))
+
+
+def test_a_run_that_is_not_waited_for_outlasts_the_timeout_with_the_right_result(mesh):
+    """Its other ranks have handed out their results, so nothing may abort its calls."""
+    with jaxcoll.configure(transport="direct"), jaxcoll.typed_errors():
+        run = sharded(lambda x: exchanges(nap(exchanges(x, 1), 2), 2), mesh)
+        settle(run, X)
+        with jaxcoll.configure(timeout=0.5):
+            np.testing.assert_array_equal(run(3 * X), 3 * X.transpose(1, 0, 2))
 
 
 @contextlib.contextmanager
