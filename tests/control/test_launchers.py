@@ -183,10 +183,11 @@ def from_cupy():
     identity = jaxcoll.replicate(nccl.get_unique_id() if world.rank == 0 else None, world)
     theirs = nccl.NcclCommunicator(2, identity, 1 - world.rank)
     with jaxcoll.Communicator.from_cupy(theirs) as comm:
-        return comm.rank, comm.transport, jaxcoll.allgather(np.int32(world.rank), comm).tolist()
+        assert comm.transport == world.transport
+        return comm.rank, jaxcoll.allgather(np.int32(world.rank), comm).tolist()
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not importlib.util.find_spec("cupy"), reason="needs CuPy")
 def test_from_cupy():
-    assert run(from_cupy, 2, platform="gpu") == [(1, "nccl", [1, 0]), (0, "nccl", [1, 0])]
+    assert run(from_cupy, 2, platform="gpu") == [(1, [1, 0]), (0, [1, 0])]

@@ -37,12 +37,16 @@ def test_ranks_that_ran_ahead_name_the_one_that_is_late(mesh, transport, command
             np.testing.assert_array_equal(run(X, ON_TIME), X.transpose(1, 0, 2))
 
 
-def test_a_run_that_is_not_waited_for_outlasts_the_timeout_with_the_right_result(mesh):
-    """Its other ranks have handed out their results, so nothing may abort its calls."""
-    with jaxcoll.configure(transport="direct"), jaxcoll.typed_errors():
+def test_a_late_rank_fails_a_run_whose_gpus_nobody_would_wait_for(mesh):
+    """It has no loop, and no call that can raise."""
+    with jaxcoll.configure(transport="direct"):
         run = sharded(lambda x: exchanges(nap(exchanges(x, 1), 2), 2), mesh)
         settle(run, X)
-        with jaxcoll.configure(timeout=0.5):
+        raises = pytest.raises(jaxcoll.CollectiveTimeoutError)
+        with jaxcoll.configure(timeout=0.5), raises as caught, jaxcoll.typed_errors():
+            pytest.fail(f"read {np.asarray(run(X).addressable_data(0))}")
+        assert caught.value.ranks == (2,)
+        with jaxcoll.typed_errors():
             np.testing.assert_array_equal(run(3 * X), 3 * X.transpose(1, 0, 2))
 
 
