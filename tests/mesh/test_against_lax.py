@@ -3,7 +3,7 @@
 They must agree in their values and shardings, and ours must need no more memory or gathers.
 """
 
-import dataclasses
+import functools
 import math
 import os
 import random
@@ -66,18 +66,17 @@ TRANSFORMS = {
 }
 
 
-@dataclasses.dataclass
-class Outcome:
-    value: jax.Array
-    temporary_bytes: int
-    gathers: int
+class Program:
+    """It runs only once its value is asked for."""
 
+    def __init__(self, function, x):
+        self.x, self.compiled = x, jax.jit(function).lower(x).compile()
+        self.gathers = len(re.findall(r" all-gather(?:-start)?\(", self.compiled.as_text()))
+        self.temporary_bytes = self.compiled.memory_analysis().temp_size_in_bytes
 
-def run(function, x):
-    compiled = jax.jit(function).lower(x).compile()
-    gathers = len(re.findall(r" all-gather(?:-start)?\(", compiled.as_text()))
-    value = compiled(x).block_until_ready()  # So that a stall's stack shows whose program it is.
-    return Outcome(value, compiled.memory_analysis().temp_size_in_bytes, gathers)
+    @functools.cached_property
+    def value(self):
+        return self.compiled(self.x)
 
 
 def grid(mesh, kind, shape=(2, 2), names=("own", "other")):
@@ -123,10 +122,14 @@ def test_a_random_program_loses_nothing(mesh, seed):
     with jax.set_mesh(grid(mesh, kind, shape, names)):
         x = operand((n, *SHAPE), spec)
         with_lax, with_jaxcoll = (over_own(TRANSFORMS[transform](op)) for op in ops)
-        theirs = run(with_lax, x)
-        mine = run(with_jaxcoll, x)
-    np.testing.assert_allclose(mine.value, theirs.value, rtol=1e-6)
-    assert mine.value.sharding.is_equivalent_to(theirs.value.sharding, mine.value.ndim)
+        theirs, mine = Program(with_lax, x), Program(with_jaxcoll, x)
+        value = mine.value
+    # Where one GPU stands for several, lax's permute in a scan sometimes hangs.
+    cpus = jax.sharding.Mesh(jax.devices("cpu")[:4], "cpus")
+    with jax.set_mesh(grid(cpus, kind, shape, names)):
+        expected = jax.jit(with_lax)(operand((n, *SHAPE), spec))
+    np.testing.assert_allclose(value, expected, rtol=1e-6)
+    assert value.sharding.is_equivalent_to(theirs.compiled.output_shardings, value.ndim)
     assert mine.gathers <= theirs.gathers
     # A mean scales its terms first, so that it cannot overflow.
     scaled = 2 * x.addressable_data(0).nbytes * label.startswith("mean")
@@ -174,11 +177,11 @@ def test_ops_that_lax_lacks_keep_the_sharding_too(mesh, kind, op):
 
     with jax.set_mesh(grid(mesh, kind)):
         # With explicit axes, JAX itself gathers at the edges of such a shard_map.
-        edges = run(over_own(jnp.sin), operand((2, *SHAPE), P("own", None, "other"))).gathers
+        edges = Program(over_own(jnp.sin), operand((2, *SHAPE), P("own", None, "other"))).gathers
         for part in (0, 1):
             function = over_own(lambda x, part=part: both(x)[part])
-            whole = run(function, operand((2, *SHAPE), P("own")))
-            shards = run(function, operand((2, *SHAPE), P("own", None, "other")))
+            whole = Program(function, operand((2, *SHAPE), P("own")))
+            shards = Program(function, operand((2, *SHAPE), P("own", None, "other")))
             np.testing.assert_array_equal(shards.value, whole.value)
             assert shards.gathers <= edges
             assert shards.value.addressable_data(0).size * 4 == shards.value.size
@@ -193,8 +196,8 @@ def test_an_axis_that_is_cut_may_be_sharded_too(mesh, kind, tiled):
     with jax.set_mesh(grid(mesh, kind)):
         x = operand((2, 8 if tiled else 2, 4), P("own", "other"))
         for function in (swap, TRANSFORMS["grad"](swap)):
-            expected = run(over_own(function), jax.device_put(x, P("own"))).value
-            np.testing.assert_array_equal(run(over_own(function), x).value, expected)
+            expected = Program(over_own(function), jax.device_put(x, P("own"))).value
+            np.testing.assert_array_equal(Program(over_own(function), x).value, expected)
 
 
 @pytest.mark.parametrize("batched_counts", [False, True])
@@ -208,8 +211,8 @@ def test_vmap_leaves_a_sharded_batch_sharded(mesh, batched_counts):
         x = operand((4, 8, 3), P("other", "own"))
         given = jax.device_put(counts, P("other")) if batched_counts else counts[0]
         axes = (0, 0 if batched_counts else None)
-        outcome = run(lambda x: jax.vmap(function, axes)(x, given), x)
-        edges = run(jax.vmap(jax.shard_map(jnp.sin, in_specs=P("own"), out_specs=P("own"))), x)
+        outcome = Program(lambda x: jax.vmap(function, axes)(x, given), x)
+        edges = Program(jax.vmap(jax.shard_map(jnp.sin, in_specs=P("own"), out_specs=P("own"))), x)
         rows = [jax.device_put(one, P("own")) for one in np.asarray(x)]
         expected = [jax.jit(function)(y, counts[i * batched_counts]) for i, y in enumerate(rows)]
     np.testing.assert_array_equal(outcome.value, np.stack(expected))
