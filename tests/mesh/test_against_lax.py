@@ -119,15 +119,15 @@ def test_a_random_program_loses_nothing(mesh, seed):
     if label.startswith("stack") or (sums and not versions.at_least(0, 12)):
         kind = AxisType.Auto
 
+    with_lax, with_jaxcoll = map(TRANSFORMS[transform], ops)
     with jax.set_mesh(grid(mesh, kind, shape, names)):
         x = operand((n, *SHAPE), spec)
-        with_lax, with_jaxcoll = (over_own(TRANSFORMS[transform](op)) for op in ops)
-        theirs, mine = Program(with_lax, x), Program(with_jaxcoll, x)
+        theirs, mine = Program(over_own(with_lax), x), Program(over_own(with_jaxcoll), x)
         value = mine.value
     # Where one GPU stands for several, lax's permute in a scan sometimes hangs.
     cpus = jax.sharding.Mesh(jax.devices("cpu")[:4], "cpus")
     with jax.set_mesh(grid(cpus, kind, shape, names)):
-        expected = jax.jit(with_lax)(operand((n, *SHAPE), spec))
+        expected = jax.jit(over_own(with_lax))(operand((n, *SHAPE), spec))
     np.testing.assert_allclose(value, expected, rtol=1e-6)
     assert value.sharding.is_equivalent_to(theirs.compiled.output_shardings, value.ndim)
     assert mine.gathers <= theirs.gathers
