@@ -33,7 +33,7 @@ class Peers {
   virtual Status Health() = 0;
 
   // Gives the current call at least so long, however short the timeout is, for a library is setting
-  // itself up. A timeout's message then ends with `advice`.
+  // itself up. A warning or a timeout then ends with `advice`.
   virtual void AllowSetUp(std::chrono::seconds /*least*/, const char* /*advice*/) {}
 };
 

@@ -131,7 +131,8 @@ TEST(CommunicatorTest, ATimeoutNamesTheLateRankAndEachLastCall) {
   });
 }
 
-TEST(CommunicatorTest, ALateRankCausesOneWarningAndNoError) {
+// What three ranks log that warn after half a second.
+std::string LogOf(const std::function<void(Communicator&)>& body) {
   int ends[2];
   EXPECT_EQ(pipe(ends), 0);
   const Descriptor reader(ends[0]), writer(ends[1]);
@@ -139,15 +140,35 @@ TEST(CommunicatorTest, ALateRankCausesOneWarningAndNoError) {
   layout.patience.warning = 500ms;
   OnThreadRanks(layout, [&](Communicator& comm) {
     SetLogPipe(writer.get());
-    if (comm.rank() == 1) std::this_thread::sleep_for(1500ms);
-    EXPECT_TRUE(IsOk(RunDense(comm, {})));
+    body(comm);
   });
   SetLogPipe(-1);
   std::string log(4096, ' ');
   log.resize(read(reader.get(), log.data(), log.size()));
+  return log;
+}
+
+TEST(CommunicatorTest, ALateRankCausesOneWarningAndNoError) {
+  const std::string log = LogOf([](Communicator& comm) {
+    if (comm.rank() == 1) std::this_thread::sleep_for(1500ms);
+    EXPECT_TRUE(IsOk(RunDense(comm, {})));
+  });
   EXPECT_EQ(std::ranges::count(log, '\0'), 1);
   EXPECT_TRUE(log.find("call 1 on 'test' (test.py:1): allgather uint32[1]") != log.npos &&
               log.find("has waited 0.5 s for rank 1,") != log.npos)
+      << log;
+}
+
+TEST(CommunicatorTest, AWarningInASetUpGivesItsLimitAndItsCause) {
+  const std::string log = LogOf([](Communicator& comm) {
+    WithPeers(comm, [](Peers& peers) {
+      peers.AllowSetUp(300s, "Kernels were being compiled.");
+      if (peers.rank() == 1) std::this_thread::sleep_for(1500ms);
+      EXPECT_TRUE(IsOk(peers.Share("")));
+    });
+  });
+  EXPECT_TRUE(log.find("gives up at 300 s.") != log.npos &&
+              log.find("Kernels were being compiled.") != log.npos)
       << log;
 }
 

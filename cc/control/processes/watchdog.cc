@@ -68,7 +68,7 @@ Status Watchdog::Health() {
     return member_.End(
         Status(Code::kAborted, Cat("rank ", rank, " was interrupted by Ctrl-C."), {rank}));
   }
-  if (due == Deadline::Due::kWarning) Warn();
+  if (due == Deadline::Due::kWarning) Warn(patience);
   if (due != Deadline::Due::kTimeout) return {};
   speaks_for_host_ =
       speaks_for_host_ || !member_.host_segment().group_state().timing_out.exchange(true);
@@ -76,7 +76,7 @@ Status Watchdog::Health() {
   return speaks ? TimeOut(patience.timeout) : Status();
 }
 
-void Watchdog::Warn() {
+void Watchdog::Warn(Patience patience) {
   RankState me;
   member_.rank_slot().activity.Describe(me);
   const int64_t round = member_.rank_slot().rounds();
@@ -86,12 +86,13 @@ void Watchdog::Warn() {
   }
   const int rank = member_.roster().rank();
   const std::vector<RankState> states = Survey(member_);
-  const Patience patience = member_.patience();
+  const char* const advice = set_up_advice_;
   Log(Level::kWarning,
       Cat(NameCall(*name_, me.calls, {me.description, me.source}), ": ", me.description, ": rank ",
           rank, " has waited ", InSeconds(patience.warning), " for ",
           NameCulprits(FindCulprits(states, rank)), ", and gives up at ",
-          InSeconds(patience.timeout), ".\n", ListLastCalls(states)));
+          InSeconds(patience.timeout), ".\n", ListLastCalls(states), advice ? "\n" : "",
+          advice ? advice : ""));
 }
 
 Status Watchdog::TimeOut(Duration timeout) {

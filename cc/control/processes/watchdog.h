@@ -79,7 +79,7 @@ class Watchdog {
     return true;
   }
 
-  void Warn();
+  void Warn(Patience patience);
   Status TimeOut(Duration timeout);
 
   Member& member_;
