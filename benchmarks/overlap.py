@@ -77,7 +77,7 @@ def main() -> None:
     w = jax.device_put(np.zeros((n * 4096, 4096), jnp.bfloat16), placement)
     aside = _on_stream(_exchange, "collective")
     for title, exchange, compute in [
-        ("in line", _exchange, _products),
+        ("as jaxcoll places it", _exchange, _products),
         ("on its own stream", aside, _products),
         ("the compute on another too", aside, _on_stream(_products, "1")),
     ]:
